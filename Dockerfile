@@ -50,7 +50,7 @@ RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends g++ > /
 COPY src/gpt2run /opt/gpt2run/gpt2run
 RUN chmod -R a+rX /opt/gpt2run \
  && python -m compileall -q --invalidation-mode unchecked-hash /opt/gpt2run \
- && python -c 'import pathlib, gpt2run.backend.build as b; b.build_ops(pathlib.Path("/app/cache"))'
+ && python -c 'import pathlib, gpt2run.backend.native.build as b; b.build_ops(pathlib.Path("/app/cache"))'
 
 # Cloud Build runs the tests and converts the model in this stage. It is never shipped.
 FROM build AS tools

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from gpt2run import machine
+from gpt2run.host import machine
 
 SOURCE = Path(__file__).with_suffix(".c")
 

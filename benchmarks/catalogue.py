@@ -2,7 +2,7 @@
 
 from benchmarks.contenders import Peer, Setup
 from benchmarks.rows import RIVAL, ROWS
-from gpt2run import machine
+from gpt2run.host import machine
 
 MAIN_ROWS = tuple(row.name for row in ROWS if row.main)
 

@@ -20,12 +20,12 @@ from benchmarks.plot import plot
 from benchmarks.report import Comparison, markdown
 from benchmarks.rounds import run_row
 from benchmarks.rows import RIVAL, ROWS, Row, held_to_avx2
-from gpt2run import machine
-from gpt2run.backend.memory import resident_bytes
-from gpt2run.errors import counted
+from gpt2run.console.wording import counted
+from gpt2run.host import machine
+from gpt2run.models.formats.checkpoint import open_checkpoint
+from gpt2run.models.memory import resident_bytes
+from gpt2run.models.shape import Shape
 from gpt2run.settings import Settings
-from gpt2run.weights.checkpoint import open_checkpoint
-from gpt2run.weights.shape import Shape
 
 STOCK = "124M"
 MODELS: dict[str, Callable[[], Path]] = {STOCK: harness.stock_model, "355M": harness.random_355m}

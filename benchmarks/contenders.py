@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.harness import BUILD, ROOT, building, closed_loop
 from benchmarks.peers.work import Work
-from gpt2run.weights.shape import Floats
+from gpt2run.models.shape import Floats
 
 US = "gpt2run"
 TURN_TIMEOUT_S = 900

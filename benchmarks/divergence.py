@@ -13,12 +13,12 @@ import numpy as np
 from benchmarks.contenders import PeerProcess
 from benchmarks.harness import BUILD
 from benchmarks.peers.work import WINDOW
-from gpt2run import machine
-from gpt2run.backend.plain import final_hidden, log_softmax
+from gpt2run.backend.reference import final_hidden, log_softmax
+from gpt2run.host import machine
+from gpt2run.models.formats.checkpoint import open_checkpoint
+from gpt2run.models.shape import Floats
 from gpt2run.settings import Settings
 from gpt2run.text.tokenizer import Tokenizer
-from gpt2run.weights.checkpoint import open_checkpoint
-from gpt2run.weights.shape import Floats
 
 POSITIONS = 2048
 CACHE = BUILD / "kl"
@@ -41,7 +41,7 @@ class Divergence:
         self._windows = [ids[start : start + WINDOW] for start in range(0, POSITIONS, WINDOW)]
 
     def of_ours(self, settings: Settings) -> float:
-        from gpt2run.backend.load import load
+        from gpt2run.runner.load import load
 
         backend = load(settings).take_first()
         try:

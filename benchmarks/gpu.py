@@ -14,7 +14,7 @@ from benchmarks.plot import plot
 from benchmarks.report import Comparison, markdown
 from benchmarks.rounds import run_row
 from benchmarks.rows import Row, Target
-from gpt2run import machine
+from gpt2run.host import machine
 
 PEER = "transformers"
 TARGET = Target(PEER, 3)

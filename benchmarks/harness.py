@@ -14,11 +14,11 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+from gpt2run.models.formats.tokenizer_files import read_vocabulary
+from gpt2run.models.shape import Shape
+from gpt2run.models.sources import hub
 from gpt2run.settings import flag
 from gpt2run.text.tokenizer import Tokenizer
-from gpt2run.weights import hub
-from gpt2run.weights.shape import Shape
-from gpt2run.weights.tokenizer_files import read_vocabulary
 from tests.support.models import write_transformers
 from tests.support.server import GPT2RUN, ROOT, Server
 

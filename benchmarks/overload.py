@@ -9,9 +9,9 @@ from pathlib import Path
 
 from benchmarks.bundles import stock_bundle
 from benchmarks.harness import BUILD, closed_loop, markdown_table, serve
-from gpt2run.bench.load import Json, Target, open_loop, poisson
-from gpt2run.bench.results import Percentiles, Point, summarise
-from gpt2run.plotting import figure
+from gpt2run.console.plots import figure
+from gpt2run.loadtest.results import Percentiles, Point, summarise
+from gpt2run.loadtest.traffic import Json, Target, open_loop, poisson
 from tests.support.server import Server
 
 REQUEST: Json = {"prefix": "Once upon a time there was", "length": 64, "top_k": 40}

@@ -10,12 +10,9 @@ from pathlib import Path
 import click
 
 from benchmarks.harness import BUILD, markdown_table, serve, stock_model
-from gpt2run.bench.load import Target
-from gpt2run.bench.results import Result, Workload, write_result
-from gpt2run.bench.sweep import Sweep, run_sweep
-from gpt2run.planner.calibrate import Calibration, read_calibrations
-from gpt2run.planner.market import load_market
-from gpt2run.planner.simulate import (
+from gpt2run.cloud.market.market import load_market
+from gpt2run.cloud.plan.calibrate import Calibration, read_calibrations
+from gpt2run.cloud.plan.latency import (
     Container,
     Lengths,
     closed_loop,
@@ -23,7 +20,10 @@ from gpt2run.planner.simulate import (
     open_loop,
     percentiles,
 )
-from gpt2run.planner.sizes import find_model
+from gpt2run.cloud.plan.sizes import find_model
+from gpt2run.loadtest.results import Result, Workload, write_result
+from gpt2run.loadtest.sweep import Sweep, run_sweep
+from gpt2run.loadtest.traffic import Target
 
 THROUGHPUT_WITHIN, P95_WITHIN = 0.15, 0.25
 MOST_REQUESTS = 2000

@@ -50,7 +50,7 @@ step_model() {
 
 # The quick tests, which need no browser. `make test` runs them all.
 step_test() {
-  PYTHONPATH=src pytest -q tests/engine tests/text tests/weights tests/deploy/test_manifests.py
+  PYTHONPATH=src pytest -q tests/engine tests/text tests/models tests/deploy/test_manifests.py
 }
 
 step_build() {

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import yaml
 
-from gpt2run.deployment import cloud_run, presets
-from gpt2run.errors import UserError, excerpt, exit_on_user_error
-from gpt2run.weights.bundle import read_manifest
+from gpt2run.cloud.manifests import cloud_run, presets
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError, exit_on_user_error
+from gpt2run.models.bundle.reader import read_manifest
 
 
 def configure(folder: Path, image: str, build: Mapping[str, str]) -> None:

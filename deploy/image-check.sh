@@ -39,7 +39,7 @@ base=$("${buildah[@]}" from scratch)
 echo "== A copy of the project with the model in model/"
 mkdir -p "$work/context/model"
 cp -r Dockerfile .dockerignore requirements*.txt src deploy "$work/context"
-source=$(python -c 'import sys; from gpt2run.weights.sources import fetch
+source=$(python -c 'import sys; from gpt2run.models.sources.resolve import fetch
 print(fetch(sys.argv[1]))' "$model")
 cp -rL -- "$source" "$work/context/model/"
 fingerprint=$(gpt2run prepare --precision float16 --out "$work/bundle" -- "$work/context/model" \

@@ -67,7 +67,7 @@ def tiny_server(tiny_model):
 
 @pytest.fixture(scope="session")
 def real_model():
-    from gpt2run.weights import hub
+    from gpt2run.models.sources import hub
 
     return hub.download_model(hub.STOCK_MODEL)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpt2run.cli import main
-from gpt2run.web.errors import STATUSES
+from gpt2run.client.errors import STATUSES
 from tests.support.server import ROOT
 from tests.support.settings_page import page
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import gpt2run
 from gpt2run.cli import main
+from gpt2run.client.errors import STATUSES
 from gpt2run.settings import Settings, variable
 from gpt2run.text.template import Rule, Template
-from gpt2run.web.errors import STATUSES
-from gpt2run.web.openapi import document
+from gpt2run.web.routes.openapi import document
 from tests.support.reference import run_python
 
 PROMISED = Path(__file__).with_name("fixtures") / "surface.txt"

@@ -14,7 +14,7 @@ from benchmarks.peers.work import Work
 
 
 def convert(source: Path, folder: Path) -> None:
-    from gpt2run.weights.checkpoint import open_checkpoint
+    from gpt2run.models.formats.checkpoint import open_checkpoint
     from tests.support.models import write_run
 
     with tempfile.TemporaryDirectory() as scratch:

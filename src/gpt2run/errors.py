@@ -14,21 +14,3 @@ def exit_on_user_error() -> Iterator[None]:
         yield
     except UserError as error:
         raise SystemExit(f"Error: {error}") from None
-
-
-def excerpt(value: object, length: int = 60) -> str:
-    """A user's value as one short, printable line."""
-    shown = repr(value[: length + 1] if isinstance(value, str | bytes) else value)
-    return shown if len(shown) <= length else shown[:length] + "..."
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def size_text(count: float) -> str:
-    """A number of bytes as people write it."""
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.{2 if count < 10 * size else 0}f} {unit}"
-    return f"{count:.0f} bytes"

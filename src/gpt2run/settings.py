@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from gpt2run.errors import UserError, excerpt
-from gpt2run.folders import expand_home
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
+from gpt2run.host.folders import expand_home
 
 PREFIX = "GPT2RUN_"
 _NAME = r"\w[\w.-]*"

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2run.backend.convert import mean_kl
-from gpt2run.backend.plain import final_hidden, log_softmax
+from gpt2run.backend.reference import final_hidden, log_softmax
 from gpt2run.engine.types import Draw, Job, Sampling, Span
-from gpt2run.weights.checkpoint import open_checkpoint
+from gpt2run.models.formats.checkpoint import open_checkpoint
 from tests.support.backends import KERNELS, PATHS, all_logits, backend_for
 from tests.support.fakes import Rig
 from tests.support.models import tiny_shape, write_transformers

@@ -5,10 +5,10 @@ import pytest
 
 from gpt2run.backend.convert import mean_kl
 from gpt2run.engine.types import Job, Sampling
+from gpt2run.models.formats.checkpoint import open_checkpoint
+from gpt2run.models.sources import hub
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training import base
-from gpt2run.weights import hub
-from gpt2run.weights.checkpoint import open_checkpoint
 from tests.support.backends import all_logits, backend_for
 from tests.support.fakes import Rig
 from tests.support.models import tiny_shape, write_transformers

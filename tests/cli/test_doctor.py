@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
-from gpt2run import gpu, machine
-from gpt2run.diagnosis import diagnose
+from gpt2run.host import machine, nvidia
+from gpt2run.server.diagnosis import diagnose
 from gpt2run.settings import load_settings
 from tests.support.server import gpt2run
 
@@ -68,7 +68,7 @@ def test_each_gpu_problem_is_named(
         defines = [f'-DNAME="{name}"', f"-DVERSION={version}", f"-DMAJOR={major}"]
         command = ["cc", "-shared", "-fPIC", *defines, "-xc", "-", "-o", library]
         subprocess.run(command, input=DRIVER, text=True, check=True)
-    monkeypatch.setattr(gpu, "DRIVER_LIBRARY", str(library))
+    monkeypatch.setattr(nvidia, "DRIVER_LIBRARY", str(library))
     monkeypatch.setattr("tensorflow.config.list_physical_devices", lambda kind: [])
     found = {f.topic: f for f in diagnose(load_settings(model=str(tiny_model), device="gpu"))}
     assert found["Model"].verdict == "failed"

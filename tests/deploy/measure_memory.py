@@ -13,8 +13,8 @@ from pathlib import Path
 
 import requests
 
-from gpt2run import machine
-from gpt2run.deployment.presets import CPU_124M
+from gpt2run.cloud.manifests.presets import CPU_124M
+from gpt2run.host import machine
 from tests.support.models import tiny_shape, write_transformers
 from tests.support.server import GPT2RUN, Server
 

@@ -7,7 +7,7 @@ import string
 import pytest
 import yaml
 
-from gpt2run.weights.bundle import read_manifest
+from gpt2run.models.bundle.reader import read_manifest
 from tests.deploy import validators
 from tests.deploy.fakes import Tools
 from tests.deploy.gcloud import ROOT, command_problems

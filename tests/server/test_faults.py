@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from gpt2run.runner.client import Channel
-from gpt2run.runner.wire import Beat
+from gpt2run.client.channel import Channel
+from gpt2run.wire import Beat
 from tests.support.server import GPT2RUN, GUNICORN, Server, wait_until
 
 ENDLESS = "length=65000"
@@ -57,7 +57,7 @@ def test_a_dead_or_stalled_runner_fails_open_requests_and_the_container(server, 
 
 def test_a_step_that_hangs_ends_the_container_even_when_its_client_has_left(slow_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import time\nfrom gpt2run.engine.engine import Engine\n"
+        "import time\nfrom gpt2run.engine.loop import Engine\n"
         "Engine._take_slots = lambda *_: time.sleep(1000)\n"
     )
     with Server(model=slow_model, stall_s=3, env={"PYTHONPATH": str(tmp_path)}) as server:

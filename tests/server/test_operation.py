@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from gpt2run.bench.load import Target
-from gpt2run.bench.results import Percentiles, Sample, read_result, summarise
 from gpt2run.errors import UserError
+from gpt2run.loadtest.results import Percentiles, Sample, read_result, summarise
+from gpt2run.loadtest.traffic import Target
 from tests.support.events import metric
 from tests.support.server import Server, free_port, gpt2run, wait_until
 

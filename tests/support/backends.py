@@ -5,9 +5,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from gpt2run.backend.build import NativeUnavailable
-from gpt2run.backend.load import load
-from gpt2run.backend.native import load_kernels
+from gpt2run.backend.native.backend import load_kernels
+from gpt2run.backend.native.build import NativeUnavailable
+from gpt2run.runner.load import load
 from gpt2run.settings import load_settings
 
 KERNELS = ["reference", "avx2", "avx512-vnni"]

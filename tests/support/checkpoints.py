@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from gpt2run.models.formats.checkpoint import open_checkpoint
+from gpt2run.models.sources import resolve
 from gpt2run.text.vocabulary import Vocabulary
-from gpt2run.weights import sources
-from gpt2run.weights.checkpoint import open_checkpoint
 from tests.support.models import MERGES, TOKENS, random_weights, tiny_shape, write_json
 
 SHAPE = tiny_shape()
@@ -18,7 +18,7 @@ WEIGHTS = random_weights(SHAPE)
 
 def read(source):
     with tempfile.TemporaryDirectory() as scratch:
-        model = sources.unpacked(sources.fetch(str(source)), Path(scratch))
+        model = resolve.unpacked(resolve.fetch(str(source)), Path(scratch))
         checkpoint = open_checkpoint(model, Path(scratch))
         tensors = {name: checkpoint.read(name) for name in checkpoint.shape.tensors()}
     return replace(checkpoint, read=tensors.__getitem__)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from gpt2run.engine.costs import Costs, calibrate
-from gpt2run.engine.engine import Engine, Limits
+from gpt2run.engine.admission.costs import Costs, calibrate
+from gpt2run.engine.loop import Engine, Limits
 from gpt2run.engine.types import ModelCard, Outcome
 
 

@@ -6,8 +6,8 @@ import re
 import numpy as np
 from safetensors.numpy import save_file
 
+from gpt2run.models.shape import Shape
 from gpt2run.text.vocabulary import BYTE_OF_CHARACTER, END_OF_TEXT
-from gpt2run.weights.shape import Shape
 
 MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("Ġ", "a"), ("i", "n"), ("Ã", "©"), ("Ċ", "Ċ")]
 TOKENS = [*BYTE_OF_CHARACTER, *(left + right for left, right in MERGES), END_OF_TEXT]
@@ -82,7 +82,7 @@ def write_transformers(folder, shape=None, weights=None, seed=0):
 
 def write_step(folder, step, weights):
     """One step of a TensorFlow checkpoint, without a pointer."""
-    from gpt2run.tensorflow_import import tf
+    from gpt2run.host.tensorflow_import import tf
 
     folder.mkdir(parents=True, exist_ok=True)
     values = [value[None] if name.endswith("/w") else value for name, value in weights.items()]

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpt2run.models.formats.tokenizer_files import read_vocabulary
 from gpt2run.text.tokenizer import Tokenizer
-from gpt2run.weights.tokenizer_files import read_vocabulary
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2run.backend.plain import log_softmax
+from gpt2run.backend.reference import log_softmax
 from gpt2run.engine.types import Outcome, Score, Span
-from gpt2run.weights.shape import Floats
+from gpt2run.models.shape import Floats
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _NO_NUDGES = np.zeros((0, 4))

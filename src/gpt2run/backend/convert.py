@@ -6,15 +6,15 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from gpt2run.backend.plain import final_hidden, log_softmax
-from gpt2run.backend.session import SessionBackend
-from gpt2run.engine.draws import RandomStream
+from gpt2run.backend.base import SessionBackend
+from gpt2run.backend.reference import final_hidden, log_softmax
+from gpt2run.engine.sampling import RandomStream
 from gpt2run.engine.types import Sampling, Span
-from gpt2run.weights.bundle import Bundle, Manifest
-from gpt2run.weights.bundle_writer import write_bundle, write_manifest
-from gpt2run.weights.checkpoint import Checkpoint
-from gpt2run.weights.layout import Precision
-from gpt2run.weights.shape import Floats
+from gpt2run.models.bundle.layout import Precision
+from gpt2run.models.bundle.reader import Bundle, Manifest
+from gpt2run.models.bundle.writer import write_bundle, write_manifest
+from gpt2run.models.formats.checkpoint import Checkpoint
+from gpt2run.models.shape import Floats
 
 CALIBRATION_TOKENS = 128
 KL_SEQUENCES, KL_TOKENS = 8, 64

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gpt2run.logs import configure_logging
+from gpt2run.host.logs import configure_logging
 
 COUNT = click.IntRange(min=1)
 
@@ -59,11 +59,11 @@ def command(
     """Load-test your gpt2run server at URL."""
     from rich.console import Console
 
-    from gpt2run.bench import report
-    from gpt2run.bench.load import Target
-    from gpt2run.bench.results import Workload, write_result
-    from gpt2run.bench.sweep import Sweep, run_sweep
-    from gpt2run.plotting import require_plotting
+    from gpt2run.console.plots import require_plotting
+    from gpt2run.loadtest import report
+    from gpt2run.loadtest.results import Workload, write_result
+    from gpt2run.loadtest.sweep import Sweep, run_sweep
+    from gpt2run.loadtest.traffic import Target
 
     configure_logging("text")
     if plot:

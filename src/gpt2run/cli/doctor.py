@@ -18,10 +18,10 @@ def command(**flags: Any) -> None:
 
     It exits with 1 if `serve` could not load it with the same settings. It opens no port.
     """
-    from gpt2run.diagnosis import diagnose
+    from gpt2run.server.diagnosis import diagnose
 
     settings = settings_from(flags)
-    for repeats_a_finding in ("gpt2run.backend.load", "gpt2run.backend.hardware"):
+    for repeats_a_finding in ("gpt2run.runner.load", "gpt2run.backend.device"):
         logging.getLogger(repeats_a_finding).setLevel(logging.ERROR)
     failed = False
     for finding in diagnose(settings):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from gpt2run.cli.options import options_from, settings_from
-from gpt2run.folders import expand_home
+from gpt2run.host.folders import expand_home
 from gpt2run.settings import Settings
 
 COUNT = click.IntRange(min=1)

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from gpt2run.cli.options import MODEL_SETTINGS, options_from, settings_from
-from gpt2run.errors import UserError, counted
+from gpt2run.console.wording import counted
+from gpt2run.errors import UserError
 from gpt2run.settings import Settings
 
 
@@ -24,11 +25,11 @@ from gpt2run.settings import Settings
 @options_from(Settings, *MODEL_SETTINGS)
 def command(**flags: Any) -> None:
     """Continue PREFIX on the terminal, as /generate would. A PREFIX of - is standard input."""
+    from gpt2run.client.channel import RunnerGone
+    from gpt2run.client.errors import ApiError
+    from gpt2run.client.request import GenerateRequest
     from gpt2run.engine.types import Refused
-    from gpt2run.runner.client import RunnerGone
-    from gpt2run.runner.process import RunnerProcess
-    from gpt2run.web.errors import ApiError
-    from gpt2run.web.generate import GenerateRequest
+    from gpt2run.server.supervisor import RunnerProcess
 
     settings = settings_from(flags)
     if flags["prefix"] == "-":
@@ -49,9 +50,9 @@ def command(**flags: Any) -> None:
 
 
 def _print_texts(asked: Any) -> None:
-    from gpt2run.web.generate import plan
-    from gpt2run.web.generation import Generation
-    from gpt2run.web.models import Models
+    from gpt2run.client.generation import Generation
+    from gpt2run.client.request import plan
+    from gpt2run.client.served_models import Models
 
     planned = plan(asked, {}, Models(None, frozenset()).get())
     reply = planned.reply(Generation(planned.order))

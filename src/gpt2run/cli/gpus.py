@@ -43,11 +43,11 @@ def command(
 
     Each FILE is one node's saved dcgm-exporter output.
     """
+    from gpt2run.cloud.gpus import gpu_report
+    from gpt2run.cloud.gpus.exporter import read_exports
+    from gpt2run.cloud.gpus.usage import account
+    from gpt2run.cloud.market.market import load_market
     from gpt2run.errors import UserError
-    from gpt2run.planner import gpu_report
-    from gpt2run.planner.exporter import read_exports
-    from gpt2run.planner.market import load_market
-    from gpt2run.planner.usage import account
 
     market = load_market(prices, hardware, spot)
     names = list(dict.fromkeys(name for text in gpus for name in market.cards_called(text)))

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 from pydantic import BaseModel
 
-from gpt2run.logs import configure_logging
+from gpt2run.host.logs import configure_logging
 from gpt2run.settings import Settings, flag, load_settings
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -68,15 +68,15 @@ def command(
     **names: str,
 ) -> None:
     """Rank what to rent for a model and a load, and write its deployment."""
-    from gpt2run.planner import deploy, report
-    from gpt2run.planner.calibrate import read_calibrations
-    from gpt2run.planner.market import load_market
-    from gpt2run.planner.offers import Shop
-    from gpt2run.planner.quotes import Demand
-    from gpt2run.planner.search import make_plan
-    from gpt2run.planner.simulate import Lengths
-    from gpt2run.planner.sizes import find_model
-    from gpt2run.plotting import require_plotting
+    from gpt2run.cloud.market.market import load_market
+    from gpt2run.cloud.plan import deployment, report
+    from gpt2run.cloud.plan.calibrate import read_calibrations
+    from gpt2run.cloud.plan.latency import Lengths
+    from gpt2run.cloud.plan.offers import Shop
+    from gpt2run.cloud.plan.quotes import Demand
+    from gpt2run.cloud.plan.search import make_plan
+    from gpt2run.cloud.plan.sizes import find_model
+    from gpt2run.console.plots import require_plotting
 
     if plot:
         require_plotting(plot)
@@ -89,8 +89,10 @@ def command(
     shop = Shop(market, found, lengths, calibrations, concurrency, clients)
     plan = make_plan(shop, Demand(rps, lengths, p95, busy_hours), only or KINDS, cards)
 
-    writers = ((manifest, deploy.manifest_text), (commands, deploy.commands_text))
-    texts = {path: write(plan.ranked[0], deploy.Names(**names)) for path, write in writers if path}
+    writers = ((manifest, deployment.manifest_text), (commands, deployment.commands_text))
+    texts = {
+        path: write(plan.ranked[0], deployment.Names(**names)) for path, write in writers if path
+    }
     if STANDARD_OUTPUT not in texts:
         click.echo(json.dumps(report.as_json(plan), indent=2) if as_json else report.as_text(plan))
     for path, text in texts.items():

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from gpt2run.cli.options import options_from, settings_from
-from gpt2run.errors import size_text
-from gpt2run.folders import expand_home
+from gpt2run.console.wording import size_text
+from gpt2run.host.folders import expand_home
 from gpt2run.settings import Settings
 
 
@@ -30,7 +30,7 @@ def command(source: str, out: Path, **flags: Any) -> None:
     """
     settings = settings_from(flags)
 
-    from gpt2run.backend.prepare import prepare
+    from gpt2run.prepare import prepare
 
     manifest = prepare(source, expand_home(out), settings)
     quality = "" if manifest.kl is None else f", KL from float32 {manifest.kl:.4f}"

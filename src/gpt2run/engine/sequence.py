@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 
-from gpt2run.engine.draws import Nudges, RandomStream
+from gpt2run.engine.sampling import Nudges, RandomStream
 from gpt2run.engine.types import FinishReason, Job, ModelCard, Outcome, Score, Span, Update
 
 

@@ -16,15 +16,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from gpt2run.backend.load import load
-from gpt2run.engine.engine import Engine
+from gpt2run import wire
+from gpt2run.client.channel import Channel, RunnerGone
+from gpt2run.engine.loop import Engine
 from gpt2run.errors import UserError
-from gpt2run.folders import remove_stand_ins
-from gpt2run.logs import configure_logging
-from gpt2run.runner import wire
-from gpt2run.runner.client import Channel, RunnerGone
+from gpt2run.host.folders import remove_stand_ins
+from gpt2run.host.logs import configure_logging
 from gpt2run.runner.connection import Connection
-from gpt2run.runner.service import Service
+from gpt2run.runner.dispatcher import Service
+from gpt2run.runner.load import load
 from gpt2run.settings import Settings
 
 log = logging.getLogger("gpt2run.runner")

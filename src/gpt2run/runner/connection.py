@@ -3,10 +3,10 @@
 import asyncio
 from typing import cast
 
+from gpt2run import wire
 from gpt2run.engine.sequence import Ticket
 from gpt2run.engine.types import Refused
-from gpt2run.runner import wire
-from gpt2run.runner.service import Service
+from gpt2run.runner.dispatcher import Service
 
 
 class Connection(asyncio.Protocol):

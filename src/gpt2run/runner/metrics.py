@@ -6,10 +6,11 @@ import prometheus_client as prometheus
 import psutil
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from gpt2run import __version__, machine
-from gpt2run.engine.engine import Engine, Timing
+from gpt2run import __version__
+from gpt2run.engine.loop import Engine, Timing
 from gpt2run.engine.sequence import Ticket
-from gpt2run.runner.wire import Answered
+from gpt2run.host import machine
+from gpt2run.wire import Answered
 
 SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256)

@@ -14,12 +14,12 @@ from gunicorn.errors import HaltServer
 from gunicorn.glogging import Logger
 from gunicorn.http import message
 
+from gpt2run.client.channel import ask
 from gpt2run.errors import UserError, exit_on_user_error
-from gpt2run.logs import configure_logging
-from gpt2run.runner.client import ask
-from gpt2run.runner.process import RunnerProcess
-from gpt2run.runner.wire import Probe, Status
+from gpt2run.host.logs import configure_logging
+from gpt2run.server.supervisor import RunnerProcess
 from gpt2run.settings import Settings
+from gpt2run.wire import Probe, Status
 
 log = logging.getLogger(__name__)
 

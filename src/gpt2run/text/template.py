@@ -11,7 +11,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from gpt2run.errors import UserError, excerpt
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
 
 Marker = Annotated[str, Meta(min_length=1, max_length=256)]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 
 from gpt2run.errors import UserError
-from gpt2run.tensorflow_import import tf
+from gpt2run.host.tensorflow_import import tf
+from gpt2run.models.formats.checkpoint import Checkpoint
+from gpt2run.models.formats.tokenizer_files import OWN_FORM
 from gpt2run.text.vocabulary import END_OF_TEXT
-from gpt2run.weights.checkpoint import Checkpoint
-from gpt2run.weights.tokenizer_files import OWN_FORM
 
 
 def require_trainable(checkpoint: Checkpoint) -> None:

@@ -7,8 +7,8 @@ import logging
 from pathlib import Path
 
 from gpt2run.errors import UserError
+from gpt2run.models.files import decode_text
 from gpt2run.text.vocabulary import END_OF_TEXT
-from gpt2run.weights.files import decode_text
 
 log = logging.getLogger(__name__)
 

@@ -13,18 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from gpt2run.backend.bundles import opened
-from gpt2run.errors import UserError, counted
-from gpt2run.folders import scratch_folder
-from gpt2run.progress import Advance, progress
-from gpt2run.tensorflow_import import tf
+from gpt2run.console.progress import Advance, progress
+from gpt2run.console.wording import counted
+from gpt2run.errors import UserError
+from gpt2run.host.folders import scratch_folder
+from gpt2run.host.tensorflow_import import tf
+from gpt2run.models.bundle.reader import Bundle
+from gpt2run.models.formats.checkpoint import Checkpoint, open_checkpoint
+from gpt2run.models.formats.tf_checkpoint import step_of
+from gpt2run.models.formats.tokenizer_files import OWN_FORM
+from gpt2run.models.sources import resolve
+from gpt2run.runner.bundles import opened
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training import base
-from gpt2run.weights import sources
-from gpt2run.weights.bundle import Bundle
-from gpt2run.weights.checkpoint import Checkpoint, open_checkpoint
-from gpt2run.weights.tf_checkpoint import step_of
-from gpt2run.weights.tokenizer_files import OWN_FORM
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def finetune(text: str, source: str, out: Path, training: Training, cache_dir: P
     resuming = _holds_run(out)
     with scratch_folder(cache_dir) as work:
         start = str(out) if resuming else source
-        with sources.fetched(start, cache_dir) as path, opened(path, cache_dir) as model:
+        with resolve.fetched(start, cache_dir) as path, opened(path, cache_dir) as model:
             checkpoint = _as_checkpoint(model)
             base.require_trainable(checkpoint)
             done = _steps_done(checkpoint) if resuming else 0

@@ -9,15 +9,18 @@ from flask import Flask
 from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
+from gpt2run.client import request
+from gpt2run.client.request import GenerateRequest
+from gpt2run.client.served_models import Models
 from gpt2run.settings import Settings
-from gpt2run.web import exchange, generate, lookups, openapi, probes, ui
-from gpt2run.web.access import Access
-from gpt2run.web.api import Api
-from gpt2run.web.completions import CompletionPlan
-from gpt2run.web.completions_request import CompletionRequest
-from gpt2run.web.errors import error_response
-from gpt2run.web.generate import GenerateRequest
-from gpt2run.web.models import Models
+from gpt2run.web.http import request_log
+from gpt2run.web.http.access import Access
+from gpt2run.web.http.errors import error_response
+from gpt2run.web.routes import openapi, probes, tokenize, ui
+from gpt2run.web.routes.dialect import Api
+from gpt2run.web.routes.models import list_models, one_model
+from gpt2run.web.routes.openai import CompletionPlan, refuse_chat
+from gpt2run.web.routes.openai_request import CompletionRequest
 
 # What a template may not name a field of its own.
 RESERVED_FIELDS = frozenset({*GenerateRequest.model_fields, *CompletionRequest.model_fields}) - {
@@ -38,9 +41,9 @@ def build_app(settings: Settings) -> Flask:
         expose_headers=["Retry-After"],
         max_age=3600,
     )
-    app.before_request(exchange.begin)
+    app.before_request(request_log.begin)
     app.before_request(Access(settings).check)
-    app.after_request(exchange.end)
+    app.after_request(request_log.end)
     app.register_error_handler(Exception, error_response)
 
     models = Models(settings.template, RESERVED_FIELDS, settings.max_length)
@@ -52,14 +55,14 @@ def build_app(settings: Settings) -> Flask:
             app.add_url_rule(path, name, view, methods=methods.split())
 
     route(
-        "generate", partial(api.serve, GenerateRequest, generate.plan), "GET POST", "/", "/generate"
+        "generate", partial(api.serve, GenerateRequest, request.plan), "GET POST", "/", "/generate"
     )
     route("v1/completions", partial(api.serve, CompletionRequest, CompletionPlan), "POST")
-    route("chat", lookups.chat, "POST", "/v1/chat/completions", "/v1/responses")
-    route("v1/models", partial(lookups.list_models, models), "GET")
-    route("model", partial(lookups.one_model, models), "GET", "/v1/models/<path:name>")
-    route("tokenize", partial(lookups.tokenize, models), "POST")
-    route("detokenize", partial(lookups.detokenize, models), "POST")
+    route("chat", refuse_chat, "POST", "/v1/chat/completions", "/v1/responses")
+    route("v1/models", partial(list_models, models), "GET")
+    route("model", partial(one_model, models), "GET", "/v1/models/<path:name>")
+    route("tokenize", partial(tokenize.tokenize, models), "POST")
+    route("detokenize", partial(tokenize.detokenize, models), "POST")
     route("health", probes.health, "GET")
     route("ready", probes.ready, "GET")
     route("metrics", probes.metrics, "GET")

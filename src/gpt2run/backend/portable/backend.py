@@ -1,0 +1,212 @@
+"""The portable path: float16 under XLA on a GPU, and float32 anywhere.
+
+XLA compiles a program for each shape, so under it every step is padded to one of a few buckets.
+Without it shapes are exact and there is nothing to compile, which suits a CPU.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2run.backend.base import SessionBackend, Tensor
+from gpt2run.backend.batch import Batch, pack
+from gpt2run.backend.portable import sampling
+from gpt2run.backend.portable.graph import Grid, Model
+from gpt2run.engine.types import Draw, Span
+from gpt2run.errors import UserError
+from gpt2run.host.tensorflow_import import tf
+from gpt2run.models.bundle.reader import Bundle
+from gpt2run.models.shape import Floats
+
+OUT_OF_GPU_MEMORY = (
+    "the GPU ran out of memory: lower --max-batch, or if the card has room raise --gpu-memory"
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpu: bool = False
+    xla: bool = False
+    threads: int = 0
+    gpu_memory: int | None = None
+
+    @property
+    def prefill_chunk(self) -> int:
+        return 128 if self.gpu else 32
+
+
+class PortableBackend(SessionBackend):
+    def __init__(self, bundle: Bundle, slots: int, dtype: str, placement: Placement) -> None:
+        shape, self._xla = bundle.shape, placement.xla
+        self.prefill_chunk = min(placement.prefill_chunk, shape.n_ctx)
+        self._sequences = _buckets(1, slots)
+        self._lengths = _buckets(min(16, self.prefill_chunk), self.prefill_chunk, factor=8)
+        self._columns = _buckets(min(256, shape.n_ctx), shape.n_ctx)
+        self._picks = sorted({*self._sequences, *self._lengths})
+        self._depths = _buckets(min(64, shape.n_vocab), shape.n_vocab, factor=shape.n_vocab)
+
+        with (
+            tf.Graph().as_default() as graph,
+            graph.device("/GPU:0" if placement.gpu else "/CPU:0"),
+        ):
+            self.model, values = _declare(bundle, slots, dtype)
+            feeds, tokens, logits = self._build()
+        super().__init__(bundle, graph, _config(placement))
+        try:
+            for name, variable in self.model.weights.items():
+                array = np.asarray(bundle.tensor(name), variable.dtype.as_numpy_dtype)
+                self.session.run(variable.initializer, {values[name]: array})
+            self.session.run([each.initializer for pair in self.model.cache for each in pair])
+        except tf.errors.ResourceExhaustedError:
+            raise UserError(OUT_OF_GPU_MEMORY) from None
+        self._tokens = self.callable(feeds, [tokens])
+        self._tokens_and_logits = self.callable(feeds, [tokens, logits])
+
+    def _build(self) -> tuple[list[Tensor], Tensor, Tensor]:
+        def feed(dtype: Any, *dimensions: int | None) -> Tensor:
+            return tf.compat.v1.placeholder(dtype, dimensions)
+
+        def compiled(function: Callable[..., Tensor]) -> Any:
+            return (
+                tf.function(function, jit_compile=True, autograph=False) if self._xla else function
+            )
+
+        grid = Grid(feed(tf.int32, None, None), feed(tf.int32, None, 3), feed(tf.int32, None))
+        picks, ranks = feed(tf.int32, None), feed(tf.float32, None)
+        draws, nudges = feed(tf.float32, None, 5), feed(tf.float32, None, 4)
+        self.hidden = compiled(self.model.hidden)
+        logits = compiled(self.model.logits)(tf.gather(self.hidden(grid), picks))
+        tokens = compiled(sampling.sample)(sampling.nudge(logits, nudges), draws, ranks)
+        return [*grid, picks, draws, nudges, ranks], tokens, logits
+
+    def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], Floats | None]:
+        """One run advances every sequence that is generating, and one each prompt's chunk."""
+        # Every pick gets a draw here; those that had none are greedy and then dropped.
+        drawn = batch.draws[:, 0].astype(int)
+        draws = np.tile(np.array(Draw(0, 0, 1, 0, 0), np.float32), (len(batch.picks), 1))
+        draws[drawn] = np.minimum(batch.draws[:, 1:], np.finfo(np.float32).max)
+        nudged = drawn[batch.nudges[:, 0].astype(int)]
+        tokens = np.zeros(len(batch.picks), int)
+        logits = np.empty((len(tokens), self.n_vocab), np.float32) if with_logits else None
+
+        for spans, rows in _groups(batch.spans):
+            picks = np.flatnonzero(np.isin(batch.picks, rows))
+            own = np.isin(nudged, picks)
+            nudges = batch.nudges[own].astype(np.float32)
+            nudges[:, 0] = np.searchsorted(picks, nudged[own])
+            grid = self.grid(batch.tokens[rows].reshape(len(spans), -1), spans)
+            count = self._rows(self._picks, max(1, len(picks)))
+            feeds = (
+                *grid,
+                _pad(np.searchsorted(rows, batch.picks[picks]).astype(np.int32), count),
+                _pad(draws[picks], count),
+                nudges,
+                np.arange(self._depth(draws[picks]), dtype=np.float32),
+            )
+            try:
+                results = (self._tokens_and_logits if with_logits else self._tokens)(*feeds)
+            except tf.errors.ResourceExhaustedError:
+                raise UserError(OUT_OF_GPU_MEMORY) from None
+            tokens[picks] = results[0][: len(picks)]
+            if logits is not None:
+                logits[picks] = results[1][: len(picks)]
+        return tokens[drawn].tolist(), logits
+
+    def release(self, slot: int) -> None:
+        """TensorFlow owns this cache, so all of it counts against the weights budget instead."""
+
+    def grid(self, tokens: NDArray[np.int32], spans: NDArray[np.int32]) -> Grid:
+        sequences, length = tokens.shape
+        reach = int((spans[:, 1] + spans[:, 2]).max())
+        if length == 1:
+            sequences = self._rows(self._sequences, sequences)
+            reach = self._bucket(self._columns, reach)
+        else:
+            length = self._rows(self._lengths, length)
+            reach = self._bucket([self.n_ctx], reach)
+        columns = np.arange(reach, dtype=np.int32)
+        return Grid(_pad(tokens, sequences, length), _pad(spans, sequences), columns)
+
+    def warm_up(self) -> None:
+        """Under XLA, this compiles every program that a request can need."""
+        super().warm_up()
+        if not self._xla:
+            return
+        for count, reach in itertools.product(self._sequences, self._columns):
+            self.step([Span(slot, reach - 1, [0]) for slot in range(count)])
+        for count, depth in itertools.product(self._picks, self._depths):
+            draw = Draw(1.0, 0, 1.0 if depth < self.n_vocab else 0.5, 0.0, 0.5)
+            if count in self._sequences:
+                self.run(pack([Span(slot, 0, [0], draw) for slot in range(count)]), False)
+            if count in self._lengths:
+                span = Span(0, 0, [0] * count, draw, next_ids=[0] * (count - 1))
+                self.run(pack([span]), False)
+
+    def _depth(self, draws: Floats) -> int:
+        """How many of the largest logits these draws' filters need in order."""
+        temperature, top_k, top_p = draws[:, :3].T
+        limited = (top_k > 0) & (top_k < self.n_vocab)
+        depths = np.where(limited, top_k, np.where(top_p < 1, self.n_vocab, 1))
+        return self._bucket(self._depths, int(depths[temperature > 0].max(initial=1)))
+
+    def _rows(self, buckets: Sequence[int], size: int) -> int:
+        """Without XLA, a product takes twice as long for 2 to 7 rows as for 8."""
+        return 8 if 1 < size < 8 and not self._xla else self._bucket(buckets, size)
+
+    def _bucket(self, buckets: Sequence[int], size: int) -> int:
+        return next(bucket for bucket in buckets if bucket >= size) if self._xla else size
+
+
+def _declare(bundle: Bundle, slots: int, dtype: str) -> tuple[Model, dict[str, Tensor]]:
+    """The variables, and the placeholder that each weight is filled from."""
+    shape = bundle.shape
+    values = {
+        name: tf.compat.v1.placeholder(dtype if len(dimensions) == 2 else tf.float32, dimensions)
+        for name, dimensions in bundle.tensors.items()
+    }
+
+    def cache() -> Tensor:  # not cleared, so that its pages cost nothing until they are written
+        rows = slots * shape.n_head * shape.n_ctx + 1
+        empty = tf.raw_ops.Empty(shape=[rows, shape.head_size], dtype=dtype, init=False)
+        return tf.Variable(empty, trainable=False)
+
+    weights = {name: tf.Variable(value, trainable=False) for name, value in values.items()}
+    return Model(shape, weights, [(cache(), cache()) for _ in range(shape.n_layer)]), values
+
+
+def _config(placement: Placement) -> Any:
+    config = tf.compat.v1.ConfigProto(
+        device_count={"GPU": int(placement.gpu)},
+        intra_op_parallelism_threads=placement.threads,
+        allow_soft_placement=placement.gpu,  # for the few ops on shapes that have no GPU kernel
+    )
+    config.gpu_options.allow_growth = True
+    if placement.gpu and placement.gpu_memory:
+        config.gpu_options.visible_device_list = "0"
+        device = config.gpu_options.experimental.virtual_devices.add()
+        device.memory_limit_mb.append(placement.gpu_memory // 2**20)
+    return config
+
+
+def _groups(spans: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int64]]]:
+    """All spans of one token together, then each longer one, with their rows in the batch."""
+    counts = spans[:, 2]
+    firsts = np.cumsum(counts) - counts
+    if (counts == 1).any():
+        yield spans[counts == 1], firsts[counts == 1]
+    for i in np.flatnonzero(counts > 1):
+        yield spans[i : i + 1], firsts[i] + np.arange(counts[i])
+
+
+def _buckets(least: int, most: int, factor: int = 4) -> list[int]:
+    return [least, *_buckets(least * factor, most, factor)] if least < most else [most]
+
+
+def _pad(array: NDArray[Any], *sizes: int) -> NDArray[Any]:
+    padded = np.zeros((*sizes, *array.shape[len(sizes) :]), array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded

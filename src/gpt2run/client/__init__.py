@@ -1,0 +1,1 @@
+"""A caller's side of the runner, with no Flask. The routes and the commands both use it."""

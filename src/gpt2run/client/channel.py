@@ -1,0 +1,132 @@
+"""A worker's side of the runner's socket.
+
+`socket` and `select` are looked up at each call, so it does not matter when gevent patches them.
+"""
+
+import contextlib
+import os
+import select
+import socket
+from collections import deque
+from typing import Self, TypeVar
+
+from gpt2run.engine.types import Refused
+from gpt2run.wire import SOCKET_VARIABLE, Declined, Message, Unframer, frame
+
+M = TypeVar("M", bound=Message)
+
+ANSWER_TIMEOUT_S = 30
+
+
+class RunnerGone(Exception):
+    """The runner is not there, or does not answer."""
+
+
+class ClientLeft(Exception):
+    """The HTTP client closed its connection."""
+
+
+class Channel:
+    """Messages over a connected socket."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
+        self._unframer = Unframer()
+        self._inbox: deque[Message] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def send(self, message: Message) -> None:
+        try:
+            self.socket.sendall(frame(message))
+        except OSError:
+            raise RunnerGone("the model's process has stopped") from None
+
+    def offer(self, message: Message) -> None:
+        """Sends a short message, unless the other end has many that it has not read."""
+        if select.select([], [self.socket], [], 0)[1]:
+            self.send(message)
+
+    def receive(
+        self, timeout_s: float | None, client: socket.socket | None = None
+    ) -> Message | None:
+        """None if the time runs out. Raises `ClientLeft` as soon as `client` hangs up."""
+        while not self._inbox:
+            poller = select.poll()
+            for watched in (self.socket, client):
+                if watched:
+                    poller.register(watched.fileno(), select.POLLIN)
+            ready = [fd for fd, _ in poller.poll(None if timeout_s is None else timeout_s * 1000)]
+            if not ready:
+                return None
+            if self.socket.fileno() in ready:
+                self._read()
+            if client and client.fileno() in ready:
+                _require_open(client)
+                client = None  # it has sent its next request already
+        return self._inbox.popleft()
+
+    def expect(
+        self, kind: type[M], timeout_s: float | None, client: socket.socket | None = None
+    ) -> M:
+        """The next message. Raises `Refused` if the runner declines."""
+        message = self.receive(timeout_s, client)
+        if isinstance(message, Declined):
+            raise Refused(message.refusal)
+        if not isinstance(message, kind):
+            raise RunnerGone("the model's process does not answer")
+        return message
+
+    def _read(self) -> None:
+        try:
+            data = self.socket.recv(2**16)
+        except OSError:
+            data = b""
+        if not data:
+            raise RunnerGone("the model's process has stopped")
+        self._inbox += self._unframer.feed(data)
+
+
+def connect() -> Channel:
+    path = os.environ.get(SOCKET_VARIABLE)
+    if not path:
+        raise RunnerGone(
+            "no model is loaded: run `gpt2run serve`, or give gunicorn "
+            "`-c python:gpt2run.server.gunicorn_conf`"
+        )
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(path)
+    except OSError:
+        connection.close()
+        raise RunnerGone("the model's process has stopped") from None
+    return Channel(connection)
+
+
+def ask(question: Message, answer: type[M], timeout_s: float = ANSWER_TIMEOUT_S) -> M:
+    with connect() as channel:
+        channel.send(question)
+        return channel.expect(answer, timeout_s)
+
+
+def tell(message: Message) -> None:
+    with contextlib.suppress(RunnerGone), connect() as channel:
+        channel.send(message)
+
+
+def _require_open(client: socket.socket) -> None:
+    try:
+        if client.recv(1, socket.MSG_PEEK):
+            return
+    except ValueError:  # TLS sockets cannot peek
+        return
+    except OSError:
+        pass
+    raise ClientLeft

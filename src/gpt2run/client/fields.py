@@ -1,0 +1,117 @@
+"""The types of request fields that both dialects share, and validation into a clear error."""
+
+import math
+import reprlib
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from gpt2run.client.errors import ApiError
+from gpt2run.text.template import FieldError, Template
+
+# Tokenizing blocks a worker, and this much takes about ten milliseconds at worst.
+MOST_PROMPT_CHARACTERS = 100_000
+MOST_STOP_CHARACTERS = 256
+MOST_SAMPLES = 128
+
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxstring, _brief.maxlist = 2, 60, 4
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _whole_part(value: Any) -> Any:
+    """gpt-2-cloud-run took `int()` of a number, and sliders send fractions."""
+    return int(value) if isinstance(value, float) and math.isfinite(value) else _not_a_flag(value)
+
+
+def whole_characters(value: Any) -> Any:
+    if isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"should be valid Unicode, but character {error.start} is half a surrogate pair "
+                "or not UTF-8"
+            ) from None
+    return value
+
+
+IS_NUMBER = BeforeValidator(_not_a_flag)
+IS_COUNT = BeforeValidator(_whole_part)
+IS_TEXT = BeforeValidator(whole_characters)
+
+Temperature = Annotated[float, Field(ge=0, le=100, description="0 is greedy."), IS_NUMBER]
+Share = Annotated[float, Field(ge=0, le=1), IS_NUMBER]
+Samples = Annotated[int, Field(ge=1, le=MOST_SAMPLES), IS_NUMBER]
+Prompt = Annotated[str, Field(max_length=MOST_PROMPT_CHARACTERS), IS_TEXT]
+StopString = Annotated[str, Field(max_length=MOST_STOP_CHARACTERS), IS_TEXT]
+
+
+class Fields(BaseModel):
+    """Unknown fields are ignored, and null or an empty string means the default."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        known = {name: fields.get(name) for name in cls.model_fields}
+        try:
+            return cls(**{name: value for name, value in known.items() if value not in (None, "")})
+        except ValidationError as error:
+            # Of a union's errors, the one that got furthest is about the form that was meant.
+            problem = max(
+                error.errors(), key=lambda e: (not e["type"].endswith("_type"), len(e["loc"]))
+            )
+            name, value = str(problem["loc"][0]), problem["input"]
+            rule = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            got = f"{len(value)}" if problem["type"].endswith("too_long") else _brief.repr(value)
+            if problem["type"] == "missing":
+                raise ApiError(f"{name}: is required", name) from None
+            raise ApiError(f"{name}: {rule[0].lower()}{rule[1:]}; got {got}", name) from None
+
+
+class ModelFields(Fields):
+    model: Annotated[str, Field(max_length=256), IS_TEXT] = Field(
+        "", description="One of /v1/models. A server with one model answers to any name."
+    )
+
+
+class GenerationFields(ModelFields):
+    stream: bool = Field(False, description="Reply with server-sent events.")
+    deadline_ms: Annotated[int, Field(ge=1, le=86_400_000), IS_COUNT] | None = Field(
+        None, description="Refuse at once unless the whole reply can be ready this soon."
+    )
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), IS_NUMBER] = Field(
+        default_factory=lambda: secrets.randbits(31),
+        description="The same request and seed give the same text. By default a random one.",
+    )
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100), IS_NUMBER] = Field(
+        1.0, description="Above 1, tokens that have appeared become less likely."
+    )
+
+
+def fill_template(template: Template, prefix: str, fields: Mapping[str, Any]) -> tuple[str, str]:
+    """The prompt, and what the reply starts with."""
+    values = {"prefix": prefix}
+    for name in template.fields.keys() - values.keys():
+        value = fields.get(name)
+        text = str(value) if type(value) in (int, float) else value
+        try:
+            values[name] = _TemplateValue.parse({"value": text}).value
+        except ApiError as error:
+            raise ApiError(name + str(error).removeprefix("value"), name) from None
+    try:
+        return template.fill(values)
+    except FieldError as error:
+        raise ApiError(str(error), error.name) from None
+
+
+class _TemplateValue(Fields):
+    value: Annotated[str, Field(max_length=MOST_PROMPT_CHARACTERS // 10), IS_TEXT] = ""

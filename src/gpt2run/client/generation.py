@@ -1,0 +1,110 @@
+"""One validated request of either dialect, run on the runner and read back as text."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from gpt2run import wire
+from gpt2run.client.channel import ANSWER_TIMEOUT_S, connect
+from gpt2run.client.served_models import ServedModel
+from gpt2run.engine.types import Job, Score, Update
+from gpt2run.text.continuation import Continuation
+
+
+@dataclass(frozen=True)
+class Order:
+    model: ServedModel
+    job: Job
+    stops: Sequence[str] = ()
+    cuts: Sequence[str] = ()
+
+
+@dataclass
+class Piece:
+    """A stretch of one sequence's output."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # of each token, in characters generated
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    finish: str | None = None
+
+    def extend(self, later: "Piece") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.offsets += later.offsets
+        self.scores += later.scores
+        self.prompt_scores += later.prompt_scores
+        self.finish = later.finish
+
+
+class Generation:
+    """Making one passes the gate or raises `Refused`. Closing it frees its slots."""
+
+    def __init__(self, order: Order, client: socket.socket | None = None, payer: str = "") -> None:
+        self.order = order
+        self.completion_tokens = 0
+        self.cut_short: str | None = None  # by a deadline or a shutdown
+        self._client = client
+        self._open = {
+            index: Continuation(order.stops, order.cuts) for index in range(order.job.size)
+        }
+        self._channel = connect()
+        try:
+            # Stop strings are found here, so the tokens must come as they are made.
+            job = structs.replace(order.job, incremental=True) if order.stops else order.job
+            self._channel.send(wire.Submit(job, payer))
+            self._channel.expect(wire.Accepted, ANSWER_TIMEOUT_S)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __iter__(self) -> Iterator[list[Piece]]:
+        """The pieces that arrive together, until every sequence has finished."""
+        with self._channel:
+            while self._open:
+                updates = self._channel.expect(wire.Updates, None, self._client).updates
+                yield [self._read(update) for update in updates if update.index in self._open]
+
+    def whole(self) -> list[Piece]:
+        """One piece for each sequence."""
+        wholes = [Piece(index) for index in range(self.order.job.size)]
+        for pieces in self:
+            for piece in pieces:
+                wholes[piece.index].extend(piece)
+        return wholes
+
+    def usage(self) -> dict[str, int]:
+        prompt_tokens = sum(map(len, self.order.job.prompts))
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": prompt_tokens + self.completion_tokens,
+        }
+
+    def _read(self, update: Update) -> Piece:
+        model, continuation = self.order.model, self._open[update.index]
+        piece = Piece(update.index, prompt_scores=update.prompt_scores, finish=update.finish)
+        for token_id in update.token_ids:
+            piece.token_ids.append(token_id)
+            piece.offsets.append(continuation.length)
+            if token_id != model.card.end_id or not self.order.job.stop_at_end_token:
+                piece.text += continuation.add(model.tokenizer.token_bytes(token_id))
+            if continuation.stopped:  # tokens that were made after it do not count
+                piece.finish = "stop"
+                self._channel.send(wire.Stop(update.index))
+                break
+        piece.scores = update.scores[: len(piece.token_ids)]
+        self.completion_tokens += len(piece.token_ids)
+        if piece.finish:
+            piece.text += self._open.pop(update.index).finish()
+        if piece.finish in ("deadline", "shutdown"):
+            self.cut_short = piece.finish
+        return piece

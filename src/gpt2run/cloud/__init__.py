@@ -1,0 +1,1 @@
+"""What to rent, what it costs, and how to deploy on it. No TensorFlow."""

@@ -1,0 +1,1 @@
+"""Accounts for the use of GPUs, behind `gpt2run gpus`."""

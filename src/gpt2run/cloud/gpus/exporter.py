@@ -1,0 +1,122 @@
+"""Reads saved dcgm-exporter output into cards, their slices, and what was reported of each."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
+from gpt2run.models.files import read_text
+
+ENGINE_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+GPU_UTIL = "DCGM_FI_DEV_GPU_UTIL"
+MEMORY_USED = "DCGM_FI_DEV_FB_USED"
+POWER = "DCGM_FI_DEV_POWER_USAGE"
+# Anything above is a marker for a missing value, or a fault.
+_HIGHEST = {ENGINE_ACTIVE: 1, GPU_UTIL: 100, MEMORY_USED: 2**21, POWER: 10_000}
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")  # as grep leaves them
+
+
+class Pod(NamedTuple):
+    namespace: str
+    name: str
+
+
+@dataclass
+class Device:
+    """A whole card, or one MIG slice."""
+
+    profile: str = ""
+    pods: list[Pod] = field(default_factory=list)
+    # By metric, then by the pod on the line. None is a line without one.
+    readings: dict[str, dict[Pod | None, float]] = field(default_factory=dict)
+
+
+@dataclass
+class SeenCard:
+    uuid: str
+    host: str
+    index: str
+    name: str
+    devices: dict[str, Device] = field(default_factory=dict)  # by GPU_I_ID; "" is the whole card
+
+
+def read_exports(paths: Sequence[Path]) -> list[SeenCard]:
+    cards: dict[tuple[str, ...], SeenCard] = {}
+    seen: dict[object, tuple[str, float]] = {}
+    for path in paths:
+        samples = [(place, each) for place, each in _samples(path) if _is_of_a_card(each)]
+        if not samples:
+            raise UserError(
+                f"{path} has no DCGM_ metric of a GPU; save dcgm-exporter's own page, as with "
+                "`curl localhost:9400/metrics`"
+            )
+        for place, sample in samples:
+            labels = {name.lower(): value.strip() for name, value in sample.labels.items()}
+            uuid, index = labels.get("uuid", ""), labels.get("gpu", "")
+            host = labels.get("hostname", "")
+            key = (uuid,) if uuid else (host or str(path), index)
+            card = cards.setdefault(key, SeenCard(uuid, host, index, ""))
+            card.name = card.name or labels.get("modelname", "")
+            device = card.devices.setdefault(labels.get("gpu_i_id", ""), Device())
+            device.profile = device.profile or labels.get("gpu_i_profile", "")
+            pod = _pod(labels)
+            if pod and pod not in device.pods:
+                device.pods.append(pod)
+            value = float(sample.value) if abs(sample.value) < 1e300 else math.nan
+            if sample.name not in _HIGHEST or not 0 <= value <= _HIGHEST[sample.name]:
+                continue
+            series = sample.name, key, frozenset(labels.items())
+            before, earlier = seen.setdefault(series, (place, value))
+            if earlier != value:
+                raise UserError(
+                    f"{place} gives another value for the series of {before}; give one scrape of "
+                    "each node"
+                )
+            readings = device.readings.setdefault(sample.name, {})
+            readings[pod] = max(value, readings.get(pod, 0))  # a line for each of its containers
+    return list(cards.values())
+
+
+def _samples(path: Path) -> Iterator[tuple[str, Sample]]:
+    """Line by line, since the parser's errors do not say where they are."""
+    text = _COLOURS.sub("", read_text(path, "dcgm-exporter's output"))
+    for number, line in enumerate(text.split("\n"), 1):
+        place, line = f"{path}, line {number}", line.replace("\xa0", " ").strip("\ufeff\x1a \t")
+        if not line or line.startswith("#"):
+            continue
+        try:
+            [family] = text_string_to_metric_families(line)
+            [sample] = family.samples
+        except (ValueError, IndexError, OverflowError):
+            raise UserError(
+                f'{place}: expected a metric such as NAME{{gpu="0"}} 0.5, found {excerpt(line)}'
+            ) from None
+        yield place, sample
+
+
+def _is_of_a_card(sample: Sample) -> bool:
+    """The exporter also reports CPUs, switches and links."""
+    names = {name.lower() for name in sample.labels}
+    return (
+        sample.name.startswith("DCGM_") and bool(names & {"gpu", "uuid"}) and "nvlink" not in names
+    )
+
+
+def _pod(labels: dict[str, str]) -> Pod | None:
+    """Prometheus renames these labels to exported_*, and gives `pod` to the exporter's own."""
+    for name, namespace in (
+        ("exported_pod", "exported_namespace"),
+        ("pod_name", "pod_namespace"),
+        ("pod", "namespace"),
+    ):
+        if pod := labels.get(name):
+            own = name == "pod" and "job" in labels and "dcgm-exporter" in pod
+            return None if own else Pod(labels.get(namespace, ""), pod)
+    return None

@@ -1,0 +1,1 @@
+"""The machines and cards that can be rented, and their dated prices."""

@@ -1,0 +1,127 @@
+"""The chosen option as a manifest, or as the commands that deploy it."""
+
+import json
+import math
+import shlex
+from dataclasses import dataclass, replace
+
+import yaml
+
+from gpt2run.cloud.manifests import cloud_run, knative
+from gpt2run.cloud.manifests.service import REQUEST_TIMEOUT_S, Manifest, Service
+from gpt2run.cloud.plan.quotes import Quote
+from gpt2run.console.wording import rate
+from gpt2run.settings import Settings
+
+CLUSTER = "gpt2run"  # as deploy/gke.sh names it
+DEADLINE_OVER_P95 = 2.5
+
+
+@dataclass(frozen=True)
+class Names:
+    service: str = "gpt2run"
+    image: str = "IMAGE"
+    account: str = "ACCOUNT"
+    zone: str = "ZONE"
+
+
+def service_of(quote: Quote, names: Names) -> Service:
+    offer = quote.offer
+    assert quote.nodes
+    settings = dict(offer.service.settings)
+    if offer.precision == "float32":
+        settings["precision"] = offer.precision
+    # The server would turn away requests that a long target allows for.
+    deadline_ms = math.ceil(1000 * min(REQUEST_TIMEOUT_S, DEADLINE_OVER_P95 * quote.p95.high))
+    if deadline_ms > Settings.model_fields["deadline_ms"].default:
+        settings["deadline_ms"] = str(deadline_ms)
+    return replace(
+        offer.service,
+        name=names.service,
+        image=names.image,
+        max_instances=quote.nodes * offer.containers,
+        settings=settings,
+    )
+
+
+def manifest(quote: Quote, names: Names) -> Manifest:
+    if quote.offer.billing == "node":
+        return knative.manifest(service_of(quote, names))
+    data = cloud_run.manifest(service_of(quote, names), names.account)
+    if quote.offer.billing == "instance":
+        annotations = data["spec"]["template"]["metadata"]["annotations"]
+        annotations["run.googleapis.com/cpu-throttling"] = "false"
+    return data
+
+
+def manifest_text(quote: Quote, names: Names) -> str:
+    return _heading(quote, names) + yaml.safe_dump(manifest(quote, names), sort_keys=False)
+
+
+def commands_text(quote: Quote, names: Names) -> str:
+    lines = [_shell(words) for words in commands(quote, names)]
+    if quote.offer.billing == "node":
+        # No line of this YAML can be END alone: all but its top keys are indented.
+        data = yaml.safe_dump(manifest(quote, names), sort_keys=False)
+        lines.append(f"kubectl apply --filename - <<'END'\n{data}END")
+    return _heading(quote, names) + "set -e\n" + "\n".join(lines) + "\n"
+
+
+def commands(quote: Quote, names: Names) -> list[list[str]]:
+    """On GKE, these prepare the cluster for the manifest."""
+    offer, service = quote.offer, service_of(quote, names)
+    if offer.billing != "node":
+        words = cloud_run.deploy_command(service, quote.market.prices.region, names.account)
+        billing = "--cpu-throttling" if offer.billing == "request" else "--no-cpu-throttling"
+        return [words if billing in words else [*words, billing]]
+    gpu = service.gpu
+    assert gpu
+    accelerator = {
+        "type": gpu.type,
+        "count": 1,
+        "gpu-driver-version": "latest",
+        "gpu-partition-size": gpu.partition,
+        "gpu-sharing-strategy": gpu.sharing,
+        "max-shared-clients-per-gpu": gpu.sharing and gpu.clients,
+    }
+    options = {
+        "cluster": CLUSTER,
+        "location": names.zone,
+        "machine-type": offer.machine,
+        "accelerator": ",".join(f"{key}={value}" for key, value in accelerator.items() if value),
+        "service-account": names.account,
+        "scopes": "cloud-platform",
+        "num-nodes": 0,
+        "min-nodes": 0,
+        "max-nodes": quote.nodes,
+    }
+    pool = f"{service.name[:18].rstrip('-')}-{offer.kind}{'-spot' * gpu.spot}"
+    create = ["gcloud", "container", "node-pools", "create", pool]
+    create += [f"--{name}={value}" for name, value in options.items()]
+    create += ["--enable-autoscaling", "--enable-image-streaming", *["--spot"] * gpu.spot]
+    connect = ["gcloud", "container", "clusters", "get-credentials", CLUSTER]
+    features = ["nodeselector", *["hostipc"] * (gpu.sharing == "mps")]
+    patch = json.dumps({"data": {f"kubernetes.podspec-{name}": "enabled" for name in features}})
+    enable = ["kubectl", "patch", "configmap/config-features", "--namespace=knative-serving"]
+    return [
+        create,
+        [*connect, f"--location={names.zone}"],
+        [*enable, "--type=merge", f"--patch={patch}"],
+    ]
+
+
+def _heading(quote: Quote, names: Names) -> str:
+    guide = "gke" if quote.offer.billing == "node" else "deploy"
+    variant = "gpu" if quote.offer.service.gpu else "cpu"
+    given = (names.image, names.account, names.zone if guide == "gke" else "")
+    blanks = ", ".join(name for name in ("IMAGE", "ACCOUNT", "ZONE") if name in given)
+    fill = f" Fill in {blanks} where shown." if blanks else ""
+    return (
+        f"# From `gpt2run plan`: {quote.offer.kind}, for {rate(quote.demand.rps)}.\n"
+        f"# It takes the {variant} image.{fill} See docs/{guide}.md.\n"
+    )
+
+
+def _shell(words: list[str]) -> str:
+    first = next(index for index, word in enumerate(words) if word.startswith("--"))
+    return " \\\n  ".join([shlex.join(words[:first]), *map(shlex.quote, words[first:])])

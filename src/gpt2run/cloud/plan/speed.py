@@ -1,0 +1,85 @@
+"""How long a step takes, by a stated model of bandwidth and compute."""
+
+from typing import Literal, NamedTuple
+
+from gpt2run.cloud.market.slices import Profile
+from gpt2run.cloud.market.tables import Card, CpuSpeeds, GpuSpeeds
+from gpt2run.models.bundle.layout import Precision
+from gpt2run.models.memory import resident_bytes, slot_bytes
+from gpt2run.models.shape import Shape
+
+Basis = Literal["measured", "estimated"]
+# The backends' own, by their kernels. They import TensorFlow, so a test keeps these equal.
+PREFILL_CHUNKS = {"avx512-vnni": 32, "avx2": 16, "reference": 16, "portable": 32, "gpu": 128}
+
+
+class Speed(NamedTuple):
+    """Seconds for each of `engine.costs.Work`'s terms, and for taking in a request."""
+
+    each_s: tuple[float, ...]
+    request_s: float
+    prefill_chunk: int
+
+    def slowed(self, factor: float) -> "Speed":
+        each_s = tuple(each * factor for each in self.each_s)
+        return Speed(each_s, self.request_s * factor, self.prefill_chunk)
+
+
+class Speeds(NamedTuple):
+    fast: Speed
+    slow: Speed
+    basis: Basis = "estimated"
+    source: str = "the model of bandwidth and compute"
+
+
+def step_terms(
+    shape: Shape, precision: Precision, bytes_per_s: float, operations_per_s: float
+) -> tuple[float, ...]:
+    """A step reads the weights and the caches once, and does two operations a weight a token."""
+    body = shape.n_layer * shape.n_embd * (4 * shape.n_embd + 2 * shape.n_inner)
+    head = shape.n_vocab * shape.n_embd  # only a span's last token goes through it
+    return (
+        resident_bytes(shape, precision) / bytes_per_s,
+        2 * (body + head) / operations_per_s,
+        2 * body / operations_per_s,
+        slot_bytes(shape, precision) / shape.n_ctx / bytes_per_s,
+        # Attention is in floats, at a quarter of int8's rate.
+        4 * shape.n_layer * shape.n_embd * (4 if precision == "int8" else 1) / operations_per_s,
+    )
+
+
+def cpu_speeds(cpu: CpuSpeeds, shape: Shape, precision: Precision, vcpus: int) -> Speeds:
+    def speed(end: int, kernels: str) -> Speed:
+        gain = sorted((vcpus / 2) ** power for power in cpu.scaling)[end] * 1e9
+        gops = sorted(cpu.int8_gops if precision == "int8" else cpu.float32_gops)[end]
+        terms = step_terms(shape, precision, sorted(cpu.gb_per_s)[end] * gain, gops * gain)
+        chunk = PREFILL_CHUNKS[kernels if precision == "int8" else "portable"]
+        return Speed(terms, sorted(cpu.request_ms)[1 - end] / 1000, chunk)
+
+    return Speeds(speed(1, "avx512-vnni"), speed(0, "avx2"))
+
+
+def gpu_speeds(
+    gpu: GpuSpeeds, card: Card, shape: Shape, precision: Precision, profile: Profile | None = None
+) -> Speeds:
+    """Of a card or a slice that has no busy neighbour."""
+    bandwidth = card.gb_per_s * 1e9 * (profile.memory_gb / card.memory_gb if profile else 1)
+    compute = card.tflops * 1e12 * (profile.compute / card.compute_units if profile else 1)
+    compute /= 1 if precision == "float16" else 4
+
+    def speed(fast: bool) -> Speed:
+        rate, delay = (max, min) if fast else (min, max)
+        step, sequence, prompt, cache, attention = step_terms(
+            shape,
+            precision,
+            bandwidth * rate(gpu.bandwidth_share),
+            compute * rate(gpu.compute_share),
+        )
+        step += (delay(gpu.step_ms) + shape.n_layer * delay(gpu.layer_ms)) / 1000
+        sequence += delay(gpu.sequence_ms) / 1000
+        chunk = PREFILL_CHUNKS["gpu"]
+        # On a GPU each chunk of a prompt is a run of its own.
+        terms = step, sequence, prompt + step / chunk, cache * delay(gpu.cache_reads), attention
+        return Speed(terms, step + delay(gpu.request_ms) / 1000, chunk)
+
+    return Speeds(speed(True), speed(False))

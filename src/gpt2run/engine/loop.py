@@ -1,0 +1,186 @@
+"""The step loop: schedule, run, record."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gpt2run.engine.admission.costs import Costs, work_of
+from gpt2run.engine.admission.gate import Gate
+from gpt2run.engine.residency import Load, Residency
+from gpt2run.engine.scheduler import Scheduler
+from gpt2run.engine.sequence import Sequence, Ticket
+from gpt2run.engine.types import Backend, FinishReason, Job, ModelCard, Outcome, Span, Update
+
+# Waking a worker for every token would take a tenth of the cores from the model.
+REPORT_EVERY_S = 0.04
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int
+    max_queue: int
+    default_deadline_s: float = 0  # 0 is none
+    weights_budget_bytes: float = float("inf")
+
+
+@dataclass
+class Timing:
+    """One model's step."""
+
+    model: str
+    seconds: float
+    sequences: int
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    first_token_waits_s: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Progress:
+    """What a round did, and what its caller must now do."""
+
+    reports: list[tuple[Ticket, Update]] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    load: Load | None = None  # answer with `loaded` or `load_failed`
+    evicted: list[Backend] = field(default_factory=list)  # close these before that load
+
+
+class Engine:
+    """One thread calls `run_round`. Any other may call the rest, and never waits for a step."""
+
+    def __init__(self, limits: Limits, costs: Costs, clock: Callable[[], float]) -> None:
+        self.scheduler = Scheduler(limits.max_batch, Residency(limits.weights_budget_bytes))
+        self.gate = Gate(self.scheduler, costs, limits.max_queue, limits.default_deadline_s)
+        self.rounds = 0
+        self._costs, self._clock = costs, clock
+        self._backends: dict[str, Backend] = {}
+        self._slot_models: dict[int, str] = {}
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self._last_step_at = self._next_report_at = clock()
+        self._stepping = False  # the last round stepped and left work for this one
+        self._in_round = False
+        self._ending: FinishReason | None = None
+
+    @property
+    def idle(self) -> bool:
+        """A step that hangs is not idle, even when all its clients have left."""
+        return not (self._in_round or self.scheduler.has_work)
+
+    def submit(self, job: Job, model: ModelCard) -> Ticket:
+        """Raises `Refused` if the gate does."""
+        with self._lock:
+            ticket = self.gate.admit(job, model, self._clock(), self._last_step_at)
+            self.scheduler.add(ticket)
+        self._changed.set()
+        return ticket
+
+    def cancel(
+        self, ticket: Ticket, index: int | None = None, reason: FinishReason = "cancelled"
+    ) -> None:
+        """Frees the slots of a job, or of one of its sequences. Nothing more is reported."""
+        with self._lock:
+            self._end(ticket.sequences if index is None else [ticket.sequences[index]], reason)
+
+    def end_all(self, reason: FinishReason) -> None:
+        """Has the next round end every sequence with what it has."""
+        self._ending = reason
+
+    def loaded(self, model: ModelCard, backend: Backend, seconds: float) -> None:
+        with self._lock:
+            self._backends[model.name] = backend
+            self.scheduler.residency.loaded(model)
+            self._costs.learn_load(model, seconds)
+        self._changed.set()
+
+    def load_failed(self, model: ModelCard) -> list[Ticket]:
+        """Drops the jobs that waited for it, and returns them."""
+        with self._lock:
+            self.scheduler.residency.loading = None
+            tickets = [each for each in self.scheduler.waiting if each.model.name == model.name]
+            self._end([s for ticket in tickets for s in ticket.sequences], "cancelled")
+        self._changed.set()
+        return tickets
+
+    def occupancy(self) -> tuple[int, int]:
+        """Sequences running, and waiting."""
+        with self._lock:
+            return len(self.scheduler.running), self.scheduler.waiting_count
+
+    def wait_for_work(self) -> None:
+        """Jobs that only wait for a load still get a round now and then, for their deadlines."""
+        if not self._stepping:
+            self._changed.wait(REPORT_EVERY_S if self.scheduler.has_work else None)
+        self._changed.clear()
+
+    def run_round(self) -> Progress:
+        """One step for each model that has a sequence running."""
+        # Time between steps counts too: it is the scheduling, and other threads' turns.
+        started_at = self._last_step_at if self._stepping else self._clock()
+        self._in_round = True
+        with self._lock:
+            progress = Progress(self._end_overdue())
+            steps, progress.load = self.scheduler.plan()
+            if progress.load:
+                progress.evicted = [self._backends.pop(name) for name in progress.load.evict]
+            spans = {name: [s.span(count) for s, count in step] for name, step in steps.items()}
+        report_due = bool(steps) and started_at >= self._next_report_at
+        if report_due:
+            self._next_report_at = started_at + REPORT_EVERY_S
+
+        for name, step in steps.items():
+            self._take_slots(name, spans[name])
+            outcomes = self._backends[name].step(spans[name])
+            with self._lock:
+                self._last_step_at = self._clock()
+                timing = Timing(name, self._last_step_at - started_at, len(step))
+                started_at = self._last_step_at
+                work = work_of((span.start, len(span.token_ids)) for span in spans[name])
+                self._costs.step(step[0][0].ticket.model).learn(work, timing.seconds)
+                for (sequence, _), span, outcome in zip(step, spans[name], outcomes, strict=True):
+                    if self._record(sequence, span, outcome, timing, report_due):
+                        progress.reports.append((sequence.ticket, sequence.report()))
+            progress.timings.append(timing)
+        self.rounds += 1
+        self._in_round = False
+        self._stepping = bool(steps) and self.scheduler.has_work
+        return progress
+
+    def _record(
+        self, sequence: Sequence, span: Span, outcome: Outcome, timing: Timing, report_due: bool
+    ) -> bool:
+        """Returns whether there is something to report now."""
+        if sequence.finish:  # cancelled during the step
+            return False
+        timing.prompt_tokens += min(sequence.prompt_left, len(span.token_ids))
+        reason = sequence.record(span, outcome)
+        drew = outcome.token_id is not None
+        first = drew and len(sequence.generated) == 1
+        timing.new_tokens += drew
+        if first:
+            timing.first_token_waits_s.append(self._last_step_at - sequence.ticket.arrived_at)
+        if reason:
+            self._end([sequence], reason)
+        return bool(reason) or (sequence.job.incremental and drew and (first or report_due))
+
+    def _take_slots(self, name: str, spans: list[Span]) -> None:
+        """So that `max_batch` bounds the caches of all models together."""
+        for span in spans:
+            if span.start == 0:
+                before = self._slot_models.get(span.slot, name)
+                if before != name and before in self._backends:
+                    self._backends[before].release(span.slot)
+                self._slot_models[span.slot] = name
+
+    def _end_overdue(self) -> list[tuple[Ticket, Update]]:
+        now = self._clock()
+        overdue = [t for t in self.scheduler.tickets() if self._ending or t.cut_at <= now]
+        ended = self._end([s for t in overdue for s in t.sequences], self._ending or "deadline")
+        return [(sequence.ticket, sequence.report()) for sequence in ended]
+
+    def _end(self, sequences: list[Sequence], reason: FinishReason) -> list[Sequence]:
+        unfinished = [sequence for sequence in sequences if not sequence.finish]
+        for sequence in unfinished:
+            sequence.finish = reason
+            self.scheduler.remove(sequence)
+        return unfinished

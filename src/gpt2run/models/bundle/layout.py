@@ -1,0 +1,59 @@
+"""Where each array lies in a bundle's weights file. docs/bundles.md promises this format."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpt2run.models.shape import Shape
+
+Precision = Literal["int8", "float16", "float32"]
+
+BLOCK = 64  # the kernels' unit of width, and every array's alignment in bytes
+
+
+class Place(NamedTuple):
+    offset: int
+    dtype: str
+    dimensions: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.dimensions) * np.dtype(self.dtype).itemsize
+
+
+def padded(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def logical_tensors(shape: Shape, precision: Precision) -> dict[str, tuple[int, ...]]:
+    """The checkpoint's tensors. Below float32 the output layer is `head`, which is balanced."""
+    tensors = shape.tensors()
+    if precision != "float32":
+        tensors.pop("lm_head", None)
+        tensors["head_norm/g"] = tensors["head_norm/b"] = (shape.n_embd,)
+        tensors["head/w"] = (shape.n_embd, shape.n_vocab + 1)
+        tensors["head/b"] = (shape.n_vocab + 1,)
+    return tensors
+
+
+def layout(shape: Shape, precision: Precision) -> dict[str, Place]:
+    arrays: list[tuple[str, str, tuple[int, ...]]] = []
+    for name, dimensions in logical_tensors(shape, precision).items():
+        if len(dimensions) == 1:
+            arrays.append((name, "<f4", (padded(dimensions[0]),)))
+        elif precision == "int8" and name.endswith("/w"):
+            inputs, outputs = map(padded, dimensions)
+            arrays.append((name, "u1", (outputs // BLOCK, inputs // 4, BLOCK, 4)))
+            arrays.append((f"{name}/scale", "<f4", (outputs,)))
+        else:
+            arrays.append((name, "<f4" if precision == "float32" else "<f2", dimensions))
+    places, offset = {}, 0
+    for name, dtype, dimensions in arrays:
+        places[name] = Place(offset, dtype, dimensions)
+        offset = padded(places[name].end)
+    return places
+
+
+def weights_bytes(shape: Shape, precision: Precision) -> int:
+    return max(place.end for place in layout(shape, precision).values())

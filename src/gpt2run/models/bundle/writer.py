@@ -1,0 +1,133 @@
+"""Writes a bundle tensor by tensor, and puts it in place only once it is whole."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2run.console.progress import progress
+from gpt2run.errors import UserError
+from gpt2run.models.bundle.layout import Place, Precision, layout, weights_bytes
+from gpt2run.models.bundle.quantise import balance_head, quantise
+from gpt2run.models.bundle.reader import (
+    FILES,
+    MANIFEST,
+    VOCABULARY,
+    WEIGHTS,
+    Manifest,
+    checksum,
+    is_bundle,
+)
+from gpt2run.models.formats.checkpoint import Checkpoint
+from gpt2run.models.shape import Floats
+
+
+def require_replaceable(out: Path) -> None:
+    """Only nothing, an empty folder or a bundle may stand where a bundle is written."""
+    if not out.exists():
+        return
+    if out.is_dir():
+        own = FILES if is_bundle(out) else ()
+        others = sorted(f.name for f in out.iterdir() if f.name not in (*own, ".DS_Store"))
+        if not others:
+            return
+        raise UserError(
+            f"{out} holds {others[0]}, which is no part of a bundle, so it was left alone. "
+            f"Name a new folder, such as {out / 'bundle'}."
+        )
+    raise UserError(f"{out} is a file, so it was left alone. Name a new folder.")
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A hidden folder beside `out` that takes its place if the block ends well."""
+    out = out.resolve()
+    require_replaceable(out)
+    stage = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        (stage / "new").mkdir(parents=True)
+        yield stage / "new"
+        require_replaceable(out)
+        try:
+            if out.exists():
+                out.rename(stage / "old")
+            (stage / "new").rename(out)
+        finally:
+            if not out.exists() and (stage / "old").exists():
+                (stage / "old").rename(out)
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def write_bundle(
+    folder: Path, checkpoint: Checkpoint, precision: Precision, hidden: Floats | None, source: str
+) -> Manifest:
+    """Below float32, `hidden` is a sample of the output layer's input."""
+    shape = checkpoint.shape
+    places = layout(shape, precision)
+    vocabulary = msgspec.json.encode(checkpoint.vocabulary)
+    fingerprint = hashlib.sha256(msgspec.json.encode(shape) + vocabulary)
+    with (
+        (folder / WEIGHTS).open("wb") as file,
+        progress(f"Converting to {precision}", shape.parameters) as advance,
+    ):
+        for name in shape.tensors():
+            tensor = checkpoint.read(name)
+            fingerprint.update(tensor.data)
+            if name in places:
+                _write_tensor(file, places, name, tensor)
+            advance(tensor.size)
+        if hidden is not None:
+            table, gain, shift = map(checkpoint.read, (shape.output_table, "ln_f/g", "ln_f/b"))
+            for name, tensor in balance_head(table, gain, shift, hidden).items():
+                _write_tensor(file, places, name, tensor)
+        file.truncate(weights_bytes(shape, precision))
+        _sync(file)
+    _write_file(folder / VOCABULARY, vocabulary)
+    manifest = Manifest(
+        precision=precision,
+        shape=shape,
+        source=source.encode(errors="replace").decode(),
+        fingerprint=fingerprint.hexdigest(),
+        weights=checksum(folder / WEIGHTS),
+        vocabulary=checksum(folder / VOCABULARY),
+    )
+    write_manifest(folder, manifest)
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    _write_file(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+def _write_tensor(file: IO[bytes], places: dict[str, Place], name: str, tensor: Floats) -> None:
+    """Padding is whatever is skipped, which reads as zeros."""
+    arrays: dict[str, NDArray[Any]] = {name: tensor}
+    if places[name].dtype == "u1":
+        arrays[name], arrays[f"{name}/scale"] = quantise(tensor)
+    elif places[name].dtype == "<f2" and max(tensor.max(), -tensor.min()) > 65504:
+        raise UserError(f"{name} has weights too large for float16; use --precision float32")
+    for each, array in arrays.items():
+        file.seek(places[each].offset)
+        file.write(np.ascontiguousarray(array, places[each].dtype).data)
+
+
+def _write_file(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        _sync(file)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,196 @@
+"""Reads a checkpoint's tokenizer, in any of its forms, into a `Vocabulary`."""
+
+import logging
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
+from gpt2run.models.files import broken, read_json, read_text
+from gpt2run.text.vocabulary import (
+    BYTE_OF_CHARACTER,
+    END_OF_TEXT,
+    AddedToken,
+    Normaliser,
+    Vocabulary,
+)
+
+log = logging.getLogger(__name__)
+
+OWN_FORM = "vocabulary.json"  # in bundles, and in runs whose tokenizer needs more than a pair
+_PAIRS = (("encoder.json", "vocab.bpe"), ("vocab.json", "merges.txt"))
+_IDS = "a JSON object from tokens to ids"
+
+
+def read_vocabulary(folder: Path, n_vocab: int) -> Vocabulary | None:
+    """None if the folder has no tokenizer. `n_vocab` is the number of tokens that the model has."""
+    # aitextgen puts its name in front: aitextgen.tokenizer.json, aitextgen-vocab.json.
+    files = {
+        file.name.removeprefix("aitextgen").lstrip(".-"): file
+        for file in folder.iterdir()
+        if not file.name.startswith(".")
+    }
+    if OWN_FORM in files:
+        return _from_own_form(files[OWN_FORM], n_vocab)
+    if "tokenizer.json" in files:
+        return _from_tokenizer_json(files["tokenizer.json"], n_vocab)
+    for ids_name, merges_name in _PAIRS:
+        if ids_name in files and merges_name in files:
+            return _from_pair(files[ids_name], files[merges_name], n_vocab)
+    for pair in _PAIRS:
+        for present, missing in (pair, pair[::-1]):
+            if present in files:
+                raise UserError(f"{folder / missing} is missing; {present} is of no use without it")
+    if "vocab.txt" in files:
+        raise broken(files["vocab.txt"], "a byte-level BPE tokenizer", "a WordPiece vocabulary")
+    return None
+
+
+def find_end_id(folder: Path, vocabulary: Vocabulary, declared: object) -> int:
+    """The configuration's end token if the vocabulary has it, else the tokenizer's own."""
+    declared = declared[0] if isinstance(declared, list) and declared else declared
+    if type(declared) is int and 0 <= declared < len(vocabulary.tokens):
+        return declared
+    named = _optional_json(folder / "tokenizer_config.json").get("eos_token")
+    named = named.get("content") if isinstance(named, dict) else named
+    for text in (named, END_OF_TEXT, "</s>"):
+        if text and text in vocabulary.tokens:
+            return vocabulary.tokens.index(text)
+    raise UserError(
+        f"{folder}: expected an end token, but the vocabulary has no {END_OF_TEXT}. "
+        "Set eos_token_id in config.json."
+    )
+
+
+def _from_own_form(path: Path, n_vocab: int) -> Vocabulary:
+    expected = f"gpt2run's vocabulary of at most {n_vocab} tokens"
+    try:
+        vocabulary = msgspec.convert(read_json(path, expected), Vocabulary)
+    except msgspec.ValidationError as error:
+        raise broken(path, expected, f"something else ({error})") from None
+    if len(vocabulary.tokens) > n_vocab:
+        raise broken(path, expected, str(len(vocabulary.tokens)))
+    _checked_merges(path, vocabulary.merges, set(vocabulary.tokens))
+    return vocabulary
+
+
+def _from_pair(ids_file: Path, merges_file: Path, n_vocab: int) -> Vocabulary:
+    lines = read_text(merges_file, "BPE merges, a pair a line").split("\n")
+    merges = [line for line in lines if line.strip() and not line.startswith("#version")]
+    folder = ids_file.parent
+    options = _optional_json(folder / "tokenizer_config.json")
+    added = [
+        {"content": text, "id": id}
+        for text, id in _optional_json(folder / "added_tokens.json").items()
+    ]
+    if isinstance(described := options.get("added_tokens_decoder"), dict):
+        added += [
+            token | {"id": int(id)}
+            for id, token in described.items()
+            if id.isdecimal() and isinstance(token, dict)
+        ]
+    vocabulary = _assemble(ids_file, read_json(ids_file, _IDS), merges_file, merges, added, n_vocab)
+    spaced = options.get("add_prefix_space") is True
+    return msgspec.structs.replace(vocabulary, add_prefix_space=spaced)
+
+
+def _from_tokenizer_json(path: Path, n_vocab: int) -> Vocabulary:
+    expected = "a byte-level BPE tokenizer"
+    whole = read_json(path, expected)
+    model = whole.get("model")
+    if not isinstance(model, dict) or model.get("type", "BPE") != "BPE":
+        kind = model.get("type") if isinstance(model, dict) else model
+        raise broken(path, expected, f"a model of type {excerpt(kind)}")
+    splitters = _stages(whole.get("pre_tokenizer"), "pretokenizers")
+    kinds = [stage.get("type") for stage in splitters]
+    if kinds != ["ByteLevel"] and not (kinds == ["Split"] and model.get("byte_level")):
+        raise broken(path, expected, f"the pre-tokenizers {excerpt(kinds)}")
+    normalisers: list[Any] = [
+        s.get("type") for s in _stages(whole.get("normalizer"), "normalizers")
+    ]
+    if not all(name in get_args(Normaliser) for name in normalisers):
+        raise broken(path, expected, f"the normalisers {excerpt(normalisers)}")
+    added = whole.get("added_tokens") or []
+    vocabulary = _assemble(path, model.get("vocab"), path, model.get("merges"), added, n_vocab)
+    spaced = splitters[0].get("add_prefix_space") is True
+    return msgspec.structs.replace(vocabulary, normalisers=normalisers, add_prefix_space=spaced)
+
+
+class _Added(msgspec.Struct):
+    id: int
+    content: str
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+def _assemble(
+    ids_file: Path, raw_ids: Any, merges_file: Path, raw_merges: Any, raw_added: Any, n_vocab: int
+) -> Vocabulary:
+    try:
+        ids = msgspec.convert(raw_ids, dict[str, int])
+        added = {token.id: token for token in msgspec.convert(raw_added, list[_Added])}
+        "".join([*ids, *(token.content for token in added.values())]).encode()
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        raise broken(ids_file, _IDS, f"something else ({error})") from None
+    numbers = set(ids.values())
+    if not ids or "" in ids or len(numbers) < len(ids) or min(numbers) < 0:
+        raise broken(ids_file, _IDS, "no tokens, an empty one, or ids that repeat or are negative")
+    if max(numbers) >= n_vocab:
+        raise broken(
+            ids_file, f"at most the {n_vocab} tokens of the weights", f"{max(numbers) + 1}"
+        )
+    if missing := [c for c in BYTE_OF_CHARACTER if c not in ids]:
+        raise broken(ids_file, "a token for each of the 256 bytes", f"{len(missing)} missing")
+
+    # A padding token is often added to the tokenizer alone, and the model never sees it.
+    usable = [token for id, token in sorted(added.items()) if 0 <= id < n_vocab and token.content]
+    by_id = {id: text for text, id in ids.items()} | {token.id: token.content for token in usable}
+    tokens = [by_id.get(id, "") for id in range(max(by_id) + 1)]
+    if len(set(by_id.values())) < len(by_id):
+        raise broken(ids_file, _IDS, "an added token that the vocabulary has under another id")
+    merges = _checked_merges(merges_file, raw_merges, set(tokens) - {""})
+    # Every token but the bytes and a few markers is made by a merge.
+    unreachable = len(ids) - 256 - len(merges)
+    if unreachable > 32 + len(added):
+        found = f"{len(merges)}; it is cut off or belongs to another vocabulary"
+        raise broken(merges_file, f"about {len(ids) - 257} merges", found)
+    if len(tokens) < n_vocab - 128:
+        log.warning("%s has %d tokens, but the model has %d", ids_file, len(tokens), n_vocab)
+    return Vocabulary(
+        tokens,
+        merges,
+        [
+            AddedToken(token.id, token.content, token.lstrip, token.rstrip, token.single_word)
+            for token in usable
+            if token.content != END_OF_TEXT
+        ],
+    )
+
+
+def _checked_merges(path: Path, raw: Any, tokens: set[str]) -> list[tuple[str, str]]:
+    if not isinstance(raw, list):
+        raise broken(path, "a list of merges", excerpt(raw))
+    merges = []
+    for number, merge in enumerate(raw, 1):
+        match merge.split() if isinstance(merge, str) else merge:
+            case [str(left), str(right)] if {left, right, left + right} <= tokens:
+                merges.append((left, right))
+            case _:
+                expected = "each merge to join two tokens of the vocabulary into a third"
+                raise broken(path, expected, f"{excerpt(merge)} as merge {number}")
+    return merges
+
+
+def _stages(component: Any, plural: str) -> list[dict[str, Any]]:
+    """A tokenizer's component, which may be absent, single or a sequence, as a list."""
+    if not isinstance(component, dict):
+        return []
+    stages = component.get(plural, [component])
+    return [s for s in stages if isinstance(s, dict)] if isinstance(stages, list) else []
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path, "a JSON object") if path.exists() else {}

@@ -1,0 +1,184 @@
+"""A bucket in Cloud Storage: listings, and parallel, checked transfers."""
+
+import base64
+import os
+import re
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpt2run.console.progress import progress
+from gpt2run.console.wording import excerpt, size_text
+from gpt2run.errors import UserError
+from gpt2run.models.bundle import reader
+
+SCHEME = "gs://"
+PIECE_BYTES = 8 * 2**20  # each stream holds one in memory
+STREAMS = 8
+RETRY_S = 60.0  # for each request, and well inside a start-up probe's budget
+MOST_OBJECTS = 20_000
+
+
+@dataclass(frozen=True)
+class Object:
+    """One generation of an object, as the listing gave it."""
+
+    name: str
+    size: int
+    generation: int
+    crc32c: str | None
+    encoding: str | None
+
+    @classmethod
+    def of(cls, blob: Any) -> "Object":
+        return cls(blob.name, blob.size, blob.generation, blob.crc32c, blob.content_encoding)
+
+    @property
+    def folder(self) -> str:
+        return self.name[: self.name.rfind("/") + 1]
+
+    @property
+    def file(self) -> str:
+        return self.name.removeprefix(self.folder)
+
+
+def as_folder(name: str) -> str:
+    return name if not name or name.endswith("/") else f"{name}/"
+
+
+class Bucket:
+    """Google's client, with each of its failures turned into a message."""
+
+    @classmethod
+    def at(cls, url: str) -> tuple["Bucket", str]:
+        parts = re.fullmatch(rf"{SCHEME}([a-z0-9][a-z0-9._-]+[a-z0-9])(?:/([^\0\r\n]*))?", url)
+        if not parts or not url.isprintable():
+            raise UserError(f"expected gs://BUCKET/PATH, found {excerpt(url)}")
+        return cls(parts[1]), parts[2] or ""
+
+    def __init__(self, name: str) -> None:
+        # Or the client also asks for the bucket's metadata, which a viewer of objects may not read.
+        os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+        from google.auth.exceptions import DefaultCredentialsError
+        from google.cloud.storage import Client
+        from google.cloud.storage.retry import DEFAULT_RETRY
+
+        self.name = name
+        retry = DEFAULT_RETRY.with_timeout(RETRY_S).with_delay(RETRY_S / 200, RETRY_S / 8)
+        self._options = {"retry": retry, "timeout": (10, 20)}
+        self._fix = "Give this account roles/storage.objectViewer on the bucket"
+        try:
+            client = Client(project=None)
+        except DefaultCredentialsError:  # a public bucket needs none
+            client = Client.create_anonymous_client()
+            self._fix = "No credentials were found; run: gcloud auth application-default login"
+        self._bucket = client.bucket(name)
+
+    def url(self, name: str) -> str:
+        return f"{SCHEME}{self.name}/{name}"
+
+    def find(self, name: str) -> Object | None:
+        if name == as_folder(name):
+            return None
+        with self._explained(name, f"there is no bucket {SCHEME}{self.name}"):
+            blob = self._bucket.get_blob(name, **self._options)
+        return Object.of(blob) if blob else None
+
+    def listing(self, prefix: str, delimiter: str | None = None) -> tuple[list[Object], set[str]]:
+        objects: list[Object] = []
+        with self._explained(prefix, f"there is no bucket {SCHEME}{self.name}"):
+            blobs = self._bucket.list_blobs(prefix=prefix, delimiter=delimiter, **self._options)
+            for page in blobs.pages:
+                objects += map(Object.of, page)
+                if len(objects) + len(blobs.prefixes) > MOST_OBJECTS:
+                    raise UserError(
+                        f"{self.url(prefix)} holds over {MOST_OBJECTS:,} objects; name the "
+                        "folder with the model"
+                    )
+        return objects, blobs.prefixes
+
+    def read(self, each: Object, start: int, end: int) -> bytes:
+        changed = f"{self.url(each.name)} was replaced or deleted during the download; start again"
+        with self._explained(each.name, changed):
+            data: bytes = self._bucket.blob(
+                each.name, generation=each.generation
+            ).download_as_bytes(
+                start=start,
+                end=end - 1,
+                raw_download=True,
+                checksum=None,  # a range has none, so `fetch` checks the whole file
+                if_generation_match=each.generation,
+                **self._options,
+            )
+        if len(data) != end - start:
+            raise self._cut_off(each.name, f"{len(data):,} of a piece's {end - start:,} bytes came")
+        return data
+
+    def fetch(self, objects: list[Object], folder: Path, description: str) -> None:
+        failed = threading.Event()
+
+        def fetch_piece(each: Object, start: int) -> int:
+            if failed.is_set():
+                return 0
+            data = self.read(each, start, min(start + PIECE_BYTES, each.size))
+            with (folder / each.file).open("r+b") as file:
+                file.seek(start)
+                return file.write(data)
+
+        for each in objects:
+            (folder / each.file).touch()
+        total = sum(each.size for each in objects)
+        pieces = [(each, start) for each in objects for start in range(0, each.size, PIECE_BYTES)]
+        with (
+            progress(f"{description} ({size_text(total)})", total) as advance,
+            ThreadPoolExecutor(STREAMS) as pool,
+        ):
+            try:
+                for done in as_completed([pool.submit(fetch_piece, *piece) for piece in pieces]):
+                    advance(done.result())
+            finally:
+                failed.set()
+        for each in objects:
+            expected = base64.b64decode(each.crc32c or "").hex()
+            if (found := reader.checksum(folder / each.file).crc32c) != expected:
+                raise UserError(
+                    f"{self.url(each.name)} arrived damaged: expected CRC32C "
+                    f"{expected or '(none listed)'}, found {found}; start again"
+                )
+
+    def _cut_off(self, name: str, reason: str) -> UserError:
+        return UserError(f"the transfer of {self.url(name)} was cut off ({reason}); start again")
+
+    @contextmanager
+    def _explained(self, name: str, missing: str) -> Iterator[None]:
+        from google.api_core import exceptions as api
+        from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except (api.NotFound, api.PreconditionFailed):
+            raise UserError(missing) from None
+        except TransportError:
+            raise self._cut_off(name, "the connection failed while logging in") from None
+        except RefreshError as error:
+            raise UserError(
+                f"the credentials for {self.url(name)} do not work ({excerpt(str(error), 240)}); "
+                "run: gcloud auth application-default login"
+            ) from None
+        except (api.Forbidden, api.Unauthorized, GoogleAuthError) as error:
+            reason = excerpt(str(error).split(": ", 1)[-1], 240)
+            raise UserError(
+                f"access to {self.url(name)} was refused ({reason}). {self._fix}"
+            ) from None
+        except (api.GoogleAPIError, HTTPError, OSError) as error:
+            cause = error.cause if isinstance(error, api.RetryError) else error
+            if status := getattr(getattr(cause, "response", None), "status_code", None):
+                raise UserError(
+                    f"Cloud Storage answered {status} for {self.url(name)}; start again later"
+                ) from None
+            raise self._cut_off(name, f"the connection failed: {type(cause).__name__}") from None

@@ -1,0 +1,139 @@
+"""Downloads one model from Cloud Storage: whole and checked, or not at all."""
+
+import re
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
+from gpt2run.models.bundle import reader
+from gpt2run.models.files import decode_text, is_litter
+from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step, step_of
+from gpt2run.models.formats.transformers_export import WEIGHT_FILES
+from gpt2run.models.sources.archive import is_archive
+from gpt2run.models.sources.bucket import Bucket, Object, as_folder
+
+# Sizes, tokenizers and pointers. Anything larger with such a name is training data.
+MOST_SIDE_FILE_BYTES = 32 * 2**20
+_SIDE_FILE = re.compile(r"checkpoint|.*\.(json|bpe)|.*merges\.txt", re.DOTALL)
+
+
+def download(url: str, folder: Path, check_room: Callable[[int], None]) -> Path:
+    """The model at `url` inside the new `folder`: a folder, an archive or a named step's index.
+
+    Only what loading reads is fetched, since on Cloud Run files take memory.
+    """
+    bucket, name = Bucket.at(url)
+    objects, step = _choose(bucket, name, url)
+    for each in objects:
+        if each.encoding == "gzip":
+            raise UserError(
+                f"{bucket.url(each.name)} is stored with Content-Encoding gzip, so its size is "
+                "unknown; upload it again without compression"
+            )
+    check_room(sum(each.size for each in objects))
+    # The model keeps its folder's name, which /ready reports. No other part of a name is a path.
+    own_name = objects[0].folder[:-1].rpartition("/")[2]
+    inner = own_name if _is_visible(own_name) else bucket.name
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        stage = Path(tempfile.mkdtemp(prefix=".download-", dir=folder.parent))
+        try:
+            (stage / inner).mkdir()
+            bucket.fetch(objects, stage / inner, f"Downloading {url}")
+            stage.rename(folder)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"cannot write {url} into {folder}: {error.strerror}") from None
+    if is_archive(objects[0].file):
+        return folder / inner / objects[0].file
+    return folder / inner / f"{step}.index" if step else folder / inner
+
+
+def list_folders(url: str) -> list[str]:
+    """The names of the folders directly under `url`, sorted."""
+    bucket, name = Bucket.at(url)
+    prefix = as_folder(name)
+    names = (each.removeprefix(prefix)[:-1] for each in bucket.listing(prefix, "/")[1])
+    return sorted(filter(_is_visible, names))
+
+
+def _choose(bucket: Bucket, name: str, url: str) -> tuple[list[Object], str | None]:
+    """The objects to fetch, all in one folder, and the step if the URL names one."""
+    if named := bucket.find(name):
+        if is_archive(named.file):
+            return [named], None
+        if not _marks_a_model(named):
+            raise UserError(f"{url} is not an archive or a model's weights; name its folder")
+    elif below := bucket.listing(as_folder(name))[0]:
+        return _needed(bucket, _only_model(below, as_folder(name), url), None), None
+    elif not (named := bucket.find(f"{name}.index")):
+        raise UserError(f"there is no object or folder {url}; check it with: gcloud storage ls")
+    step = step_of(named.file)
+    beside = [each for each in bucket.listing(named.folder, "/")[0] if _is_visible(each.file)]
+    return _needed(bucket, beside, step), step
+
+
+def _only_model(objects: list[Object], prefix: str, url: str) -> list[Object]:
+    """As on a disk: the one topmost folder with weights in it, or else the one archive."""
+    folders: dict[str, list[Object]] = defaultdict(list)
+    for each in objects:
+        if all(map(_is_visible, each.name.removeprefix(prefix).split("/"))):
+            folders[each.folder].append(each)
+    found: dict[str, list[Object]] = {}
+    for name, files in sorted(folders.items()):
+        if any(map(_marks_a_model, files)) and not name.startswith(tuple(found)):
+            found[name] = files
+    found = found or {o.name: [o] for fs in folders.values() for o in fs if is_archive(o.file)}
+    if len(found) > 1:
+        listing = "".join(f"\n  {name.removeprefix(prefix)}" for name in list(found)[:20])
+        raise UserError(f"{url} holds {len(found)} models; name one of them:{listing}")
+    if not found:
+        names = ", ".join(excerpt(each.name.removeprefix(prefix)) for each in objects[:8])
+        raise UserError(f"{url}: expected a checkpoint, an archive or a bundle, found {names}")
+    return next(iter(found.values()))
+
+
+def _needed(bucket: Bucket, objects: list[Object], step: str | None) -> list[Object]:
+    """One copy of the weights and the small files, without logs, graphs or optimiser state."""
+    files = {each.file: each for each in objects}
+    if not any(map(_marks_a_model, objects)):
+        return objects  # an archive
+    if reader.MANIFEST in files and not step:
+        return [files[name] for name in reader.FILES if name in files]
+    side = [o for o in objects if _SIDE_FILE.fullmatch(o.file) and o.size <= MOST_SIDE_FILE_BYTES]
+    if step or not files.keys() & set(WEIGHT_FILES):
+        steps = [step] if step else _likely_steps(bucket, files)
+        return side + [each for each in objects if step_of(each.file) in steps]
+    first = next(name for name in WEIGHT_FILES if name in files)
+    stem, _, suffix = first.removesuffix(".index.json").partition(".")
+    pattern = rf"{stem}-.*\.{suffix}" if first.endswith(".json") else re.escape(first)
+    return side + [each for each in objects if re.fullmatch(pattern, each.file)]
+
+
+def _likely_steps(bucket: Bucket, files: dict[str, Object]) -> list[str]:
+    """The step that a disk's reader would try first. If that is smaller than another, it may be
+    cut off, so the next one of full size comes too."""
+    sizes: Counter[str] = Counter()
+    for name, each in files.items():
+        if (step := step_of(name)) and name != f"{step}.index" and f"{step}.index" in files:
+            sizes[step] += each.size
+    pointed = None
+    if len(sizes) > 1 and (pointer := files.get("checkpoint")) and pointer.size:
+        with suppress(UnicodeDecodeError):
+            pointed = pointed_step(decode_text(bucket.read(pointer, 0, min(pointer.size, 2**16))))
+    steps = by_preference(sizes or filter(None, map(step_of, files)), pointed)
+    return [steps[0], max(steps, key=lambda step: sizes[step])]
+
+
+def _marks_a_model(each: Object) -> bool:
+    return each.file in (reader.MANIFEST, *WEIGHT_FILES) or bool(step_of(each.file))
+
+
+def _is_visible(part: str) -> bool:
+    return bool(part) and not is_litter(part) and "\0" not in part

@@ -1,0 +1,84 @@
+"""Starts the runner and watches it, from the process that owns it."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+from gpt2run import wire
+from gpt2run.client.channel import Channel, RunnerGone
+from gpt2run.errors import UserError
+from gpt2run.host.folders import private_folder
+from gpt2run.settings import Settings
+
+# A longer gap between two checks means that this process was paused too, which is no stall.
+LONGEST_TICK_S = 1.5
+
+
+class RunnerProcess:
+    def __init__(self, settings: Settings) -> None:
+        self._stall_s = settings.stall_s
+        # A socket's path must be short, which TMPDIR often is not.
+        self._folder = private_folder("/tmp", "/dev/shm", None)
+        path = os.environ[wire.SOCKET_VARIABLE] = str(self._folder / "runner")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "gpt2run.runner", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # so that Ctrl-C reaches only the master
+            )
+        self._channel = Channel(ours)
+        self._channel.send(wire.Start(settings.model_dump_json(), path))
+        self._silent_s, self._checked_at = 0.0, time.monotonic()
+
+    def wait_until_warm(self) -> None:
+        try:
+            message = self._channel.receive(None)
+        except RunnerGone:
+            code = self._process.wait()
+            hint = "; it was killed, most likely for want of memory" if code == -9 else ""
+            raise UserError(
+                f"the model's process ended with code {code} while loading{hint}"
+            ) from None
+        if isinstance(message, wire.Failed):
+            raise UserError(message.reason)
+        self._checked_at = time.monotonic()
+
+    def trouble(self) -> str | None:
+        """Why the server cannot go on, if it cannot. Call this about once a second."""
+        now = time.monotonic()
+        self._silent_s += min(now - self._checked_at, LONGEST_TICK_S)
+        self._checked_at = now
+        try:
+            while message := self._channel.receive(0):
+                if isinstance(message, wire.Failed):
+                    return message.reason
+                self._silent_s = 0
+        except RunnerGone:
+            return "the model's process died, most likely for want of memory"
+        if self._silent_s > self._stall_s:
+            self._process.kill()
+            return f"the model finished no step in {self._stall_s:g} s (--stall-s)"
+        return None
+
+    def drain(self) -> None:
+        with contextlib.suppress(RunnerGone):
+            self._channel.send(wire.Drain())
+
+    def disown(self) -> None:
+        """For a forked child, whose copy of the socket would keep the runner alive."""
+        self._channel.close()
+
+    def stop(self) -> None:
+        self._channel.close()
+        try:
+            self._process.wait(4)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)

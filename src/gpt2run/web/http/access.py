@@ -1,0 +1,61 @@
+"""Who may call: bearer keys and origins, and whose rate limit a request counts against."""
+
+import hashlib
+import hmac
+import ipaddress
+
+from flask import g, request
+
+from gpt2run.client.errors import ApiError
+from gpt2run.console.wording import excerpt
+from gpt2run.settings import Settings
+
+# Probes, and what a browser loads before it can be given a key.
+OPEN_ENDPOINTS = ("health", "ready", "ui", "openapi")
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._digests = [_digest(key.encode()) for key in settings.api_keys]
+        self._origins = settings.allowed_origins
+
+    def check(self) -> None:
+        """Sets `g.payer`, or raises."""
+        if request.endpoint in OPEN_ENDPOINTS:
+            return
+        origin = request.headers.get("Origin", "").lower()
+        own = origin.partition("://")[2] == request.host.lower()
+        # CORS alone would only hide the reply from a page whose request had already been paid for.
+        if self._origins and origin and not own and origin not in self._origins:
+            raise ApiError(
+                f"the origin {excerpt(origin)} is not allowed", code="origin_not_allowed"
+            )
+        if request.method != "OPTIONS":  # a preflight carries no key
+            g.payer = self._key_number() if self._digests else _network(request.remote_addr or "")
+
+    def _key_number(self) -> str:
+        scheme, _, key = request.headers.get("Authorization", "").strip().partition(" ")
+        # Digests have one length, and every one is compared, so the time says nothing of a key.
+        given = _digest(key.strip().encode("latin-1", "replace"))
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        if scheme.lower() == "bearer" and any(matches):
+            return f"key {matches.index(True)}"
+        problem = "this API key is not valid" if key else "an API key is needed"
+        error = ApiError(f"{problem}; send `Authorization: Bearer KEY`", code="invalid_api_key")
+        error.headers["WWW-Authenticate"] = "Bearer"
+        raise error
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+def _network(address: str) -> str:
+    """An IPv6 client has a whole /64 to pick addresses from."""
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:
+        return "unknown"
+    if isinstance(parsed, ipaddress.IPv6Address):
+        return str(parsed.ipv4_mapped or ipaddress.ip_network((int(parsed), 64), strict=False))
+    return address

@@ -1,0 +1,130 @@
+"""Reads a request's fields from its query string and body, within limits of size and time."""
+
+import codecs
+import contextlib
+import io
+import json
+import socket
+import threading
+from typing import Any
+from urllib.parse import parse_qsl
+
+from flask import request
+from werkzeug.formparser import FormDataParser
+
+from gpt2run.client.errors import ApiError
+from gpt2run.console.wording import excerpt
+
+MOST_BODY_BYTES = 2**20
+MOST_QUERY_BYTES = 2**16
+MOST_FORM_FIELDS = 200
+BODY_TIMEOUT_S = 10.0
+
+
+def client_socket() -> socket.socket | None:
+    return request.environ.get("gunicorn.socket")
+
+
+def read_fields() -> dict[str, Any]:
+    """The last duplicate wins, and the body wins over the query string."""
+    query = request.query_string
+    if len(query) > MOST_QUERY_BYTES:
+        raise ApiError(
+            f"the query string may be at most {MOST_QUERY_BYTES} bytes; got {len(query)}",
+            code="url_too_long",
+        )
+    return _parse_form(query) | (_parse_body(_read_body()) if request.method == "POST" else {})
+
+
+def _read_body() -> bytes:
+    declared = request.content_length
+    if (declared or 0) > MOST_BODY_BYTES:
+        raise _too_large(str(declared))
+    late = threading.Event()
+
+    def stop_waiting() -> None:
+        late.set()
+        with contextlib.suppress(OSError):
+            if connection:
+                connection.shutdown(socket.SHUT_RD)
+
+    # A socket's timeout would restart with every byte. This bounds the whole read.
+    connection, timer = client_socket(), threading.Timer(BODY_TIMEOUT_S, stop_waiting)
+    timer.start()
+    try:
+        body: bytes = request.stream.read(MOST_BODY_BYTES + 1)
+        whole = len(body) >= (declared or 0)
+    except Exception:  # gunicorn and Werkzeug have several errors for a body that breaks off
+        body, whole = b"", False
+    finally:
+        timer.cancel()
+    if late.is_set():
+        message = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
+        raise ApiError(message, code="request_timeout")
+    if not whole:
+        raise ApiError(f"the body broke off before its end (Content-Length: {declared})")
+    if len(body) > MOST_BODY_BYTES:
+        raise _too_large("more")
+    return body
+
+
+def _too_large(size: str) -> ApiError:
+    message = f"the body may be at most {MOST_BODY_BYTES} bytes; got {size}"
+    return ApiError(message, code="body_too_large")
+
+
+def _parse_body(body: bytes) -> dict[str, Any]:
+    """JSON whatever the Content-Type says, since curl and old pages label it as a form."""
+    if request.mimetype == "multipart/form-data" and body.startswith(b"--"):
+        parser = FormDataParser(max_form_parts=MOST_FORM_FIELDS, silent=False)
+        try:
+            form = parser.parse(
+                io.BytesIO(body), request.mimetype, len(body), request.mimetype_params
+            )
+        except ValueError as error:
+            raise ApiError(f"the body is not a valid multipart form: {error}") from None
+        return {name: values[-1] for name, values in form[1].lists()}
+    text = _decode(body).strip()
+    if not text:
+        return {}
+    if text[0] not in "{[\"'" and "=" in text and "json" not in request.mimetype:
+        return _parse_form(text.encode())
+    try:
+        fields = json.loads(text, strict=False)
+    except RecursionError:
+        raise ApiError("the body is nested too deeply; it should be a flat JSON object") from None
+    except ValueError as error:
+        raise ApiError(f"the body is not valid JSON ({error}); got {excerpt(text)}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(f"the body must be a JSON object; got {excerpt(text)}")
+    return fields
+
+
+def _decode(body: bytes) -> str:
+    encoding = request.mimetype_params.get("charset", "").lower()
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return _decode_as(body, "utf-16")
+    try:
+        return _decode_as(body, "utf-8-sig")
+    except ApiError:
+        if encoding in ("iso-8859-1", "latin-1", "latin1", "windows-1252"):
+            return _decode_as(body, "cp1252")
+        raise
+
+
+def _decode_as(body: bytes, encoding: str) -> str:
+    try:
+        return body.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ApiError(f"the body must be UTF-8; byte {error.start} is not") from None
+
+
+def _parse_form(data: bytes) -> dict[str, Any]:
+    # Bytes that are not UTF-8 become lone surrogates, which validation refuses by field.
+    text = data.decode(errors="surrogateescape")
+    try:
+        return dict(
+            parse_qsl(text, True, errors="surrogateescape", max_num_fields=MOST_FORM_FIELDS)
+        )
+    except ValueError:
+        raise ApiError(f"a form may have at most {MOST_FORM_FIELDS} fields") from None

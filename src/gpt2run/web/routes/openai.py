@@ -1,0 +1,91 @@
+"""`/v1/completions`: replies in OpenAI's form."""
+
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from gpt2run.client.errors import ApiError
+from gpt2run.client.generation import Generation, Piece
+from gpt2run.client.served_models import ServedModel
+from gpt2run.engine.types import Score
+from gpt2run.text.continuation import Continuation
+from gpt2run.web.routes.dialect import Json
+from gpt2run.web.routes.openai_request import CompletionRequest, Start, order_of
+
+
+class CompletionPlan:
+    def __init__(
+        self, asked: CompletionRequest, fields: Mapping[str, Any], model: ServedModel
+    ) -> None:
+        self.order, self._starts = order_of(asked, fields, model)
+        self._asked, self._tokenizer = asked, model.tokenizer
+        self._begun: set[int] = set()
+        self._head = {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": model.card.name,
+        }
+
+    def reply(self, generation: Generation) -> Json:
+        choices = [self._choice(whole) for whole in generation.whole()]
+        return self._head | {"choices": choices, "usage": generation.usage()}
+
+    def events(self, generation: Generation) -> Iterator[list[Json]]:
+        options = self._asked.stream_options
+        for pieces in generation:
+            usage = generation.usage() if options.continuous_usage_stats else None
+            tail = {"usage": usage} if usage or options.include_usage else {}
+            yield [self._head | {"choices": [self._choice(piece)]} | tail for piece in pieces]
+        if options.include_usage:
+            yield [self._head | {"choices": [], "usage": generation.usage()}]
+
+    def _choice(self, piece: Piece) -> Json:
+        start = self._starts[piece.index // self._asked.n]
+        echoes = self._asked.echo and piece.index not in self._begun
+        self._begun.add(piece.index)
+        return {
+            "index": piece.index,
+            "text": start.shown + piece.text if echoes else piece.text,
+            "logprobs": None
+            if self._asked.logprobs is None
+            else self._logprobs(piece, start, echoes),
+            "finish_reason": piece.finish,
+        }
+
+    def _logprobs(self, piece: Piece, start: Start, echoes: bool) -> Json:
+        offsets = [len(start.shown) + offset for offset in piece.offsets]
+        rows: list[tuple[int, Score | None, int]] = []
+        if echoes:  # a prompt that was cut short by a deadline has scores for its start only
+            so_far = Continuation()
+            for token_id, score in zip(start.token_ids, [None, *piece.prompt_scores], strict=False):
+                rows.append((token_id, score, so_far.length))
+                so_far.add(self._tokenizer.token_bytes(token_id))
+        rows += zip(piece.token_ids, piece.scores, offsets, strict=True)
+        return {
+            "tokens": [self._spelling(token_id) for token_id, _, _ in rows],
+            "token_logprobs": [score and score.logprob for _, score, _ in rows],
+            "top_logprobs": [score and self._top(token_id, score) for token_id, score, _ in rows],
+            "text_offset": [offset for _, _, offset in rows],
+        }
+
+    def _top(self, token_id: int, score: Score) -> dict[str, float]:
+        """The likeliest tokens, and the one that came if it is not among them."""
+        top = {self._spelling(id): logprob for id, logprob in score.top}
+        return top | {self._spelling(token_id): score.logprob}
+
+    def _spelling(self, token_id: int) -> str:
+        """Tokens that are no text alone are escaped, or they would collide as keys."""
+        data = self._tokenizer.token_bytes(token_id)
+        try:
+            return data.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def refuse_chat() -> NoReturn:
+    raise ApiError(
+        "GPT-2 continues a text and has no chat format. Send a prompt to /v1/completions "
+        "(`client.completions.create`)."
+    )

@@ -1,0 +1,186 @@
+"""The fields of `/v1/completions`, and their checks against a model."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt
+
+from gpt2run.client.errors import ApiError
+from gpt2run.client.fields import (
+    IS_NUMBER,
+    MOST_PROMPT_CHARACTERS,
+    MOST_SAMPLES,
+    GenerationFields,
+    Prompt,
+    Samples,
+    Share,
+    StopString,
+    Temperature,
+    fill_template,
+)
+from gpt2run.client.generation import Order
+from gpt2run.client.served_models import ServedModel
+from gpt2run.console.wording import excerpt
+from gpt2run.engine.types import Job, Sampling
+from gpt2run.text.template import Template
+
+MOST_STOPS = 32
+MOST_LOGPROBS = 20
+MOST_BIASES = 1024
+MOST_SCORES = 2**18  # in a reply: sequences * scored tokens * (logprobs + 1)
+
+Count = Annotated[int, Field(ge=0, le=2**20), IS_NUMBER]
+Penalty = Annotated[float, Field(ge=-2, le=2), IS_NUMBER]
+TokenIds = Annotated[list[StrictInt], Field(max_length=2**16, fail_fast=True)]
+_SEVERAL = Field(min_length=1, max_length=MOST_SAMPLES, fail_fast=True)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class CompletionRequest(GenerationFields):
+    prompt: (
+        Prompt | Annotated[list[Prompt], _SEVERAL] | TokenIds | Annotated[list[TokenIds], _SEVERAL]
+    ) = Field("", description="A text, texts, token ids, or lists of token ids.")
+    max_tokens: Count = Field(16, description="With the prompt, it must fit the window.")
+    temperature: Temperature = 1
+    top_p: Share = 1
+    n: Samples = Field(1, description="Samples for each prompt.")
+    best_of: Samples | None = Field(None, description="Refused if above `n`.")
+    stop: Annotated[
+        list[StopString],
+        Field(max_length=MOST_STOPS, fail_fast=True),
+        BeforeValidator(_listed, json_schema_input_type=StopString | list[StopString]),
+    ] = Field([], description="The text ends before the first of these.")
+    logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS), IS_NUMBER] | None = Field(
+        None, description="Score each token, and list this many of the likeliest."
+    )
+    echo: bool = Field(False, description="Start the text, and any scores, with the prompt.")
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100), IS_NUMBER]] = Field(
+        {}, max_length=MOST_BIASES, description="Added to the logits, by token id."
+    )
+    suffix: str = Field("", description="Refused unless empty: GPT-2 cannot fill in.")
+    user: str = Field("", description="Accepted and unused.")
+    stream_options: StreamOptions = StreamOptions()
+    top_k: Annotated[int, Field(ge=-1), IS_NUMBER] = Field(0, description="0 and -1 are off.")
+    min_p: Share = Field(0, description="Drop tokens below this share of the likeliest.")
+    min_tokens: Count = Field(0, description="The end token cannot come before this many.")
+    ignore_eos: bool = Field(False, description="Run on through the end token.")
+
+
+class Start(NamedTuple):
+    """A prompt, and the text that stands for it in an echo."""
+
+    token_ids: list[int]
+    shown: str
+
+
+def order_of(
+    asked: CompletionRequest, fields: Mapping[str, Any], model: ServedModel
+) -> tuple[Order, list[Start]]:
+    card, template = model.card, model.template or Template()
+    _refuse_the_unsupported(asked, model)
+    given = _prompts(asked, fields, model)
+    prompts = [token_ids or [card.end_id] for token_ids, _ in given]
+    require_known_ids("logit_bias", list(asked.logit_bias), card.n_vocab)
+    by_template = template.length if "max_tokens" not in asked.model_fields_set else None
+    max_tokens = model.capped(by_template or asked.max_tokens)
+    longest = max(map(len, prompts))
+    if longest + max_tokens > card.n_ctx:
+        raise ApiError(
+            f"the prompt has {longest} tokens and max_tokens is {max_tokens}, but together they "
+            f"may be at most {card.n_ctx}",
+            "max_tokens",
+            "context_length_exceeded",
+        )
+    scored = asked.n * sum(max_tokens + asked.echo * len(prompt) for prompt in prompts)
+    if asked.logprobs is not None and (scores := scored * (asked.logprobs + 1)) > MOST_SCORES:
+        message = f"logprobs: a reply may hold at most {MOST_SCORES} scores; this asks for {scores}"
+        raise ApiError(message, "logprobs")
+    sampling = Sampling(
+        temperature=asked.temperature,
+        top_k=max(0, min(asked.top_k, card.n_vocab)),
+        top_p=asked.top_p,
+        min_p=asked.min_p,
+        repetition_penalty=asked.repetition_penalty,
+        presence_penalty=asked.presence_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        logit_bias=asked.logit_bias,
+        seed=asked.seed,
+    )
+    job = Job(
+        prompts,
+        max_tokens,
+        sampling,
+        samples=asked.n,
+        stop_at_end_token=not asked.ignore_eos,
+        min_tokens=asked.min_tokens,
+        top_logprobs=asked.logprobs,
+        score_prompt=asked.echo and asked.logprobs is not None,
+    )
+    stops = [stop for stop in (*asked.stop, template.end) if stop]
+    # Ids are decoded last, so that refusing too many of them is quick.
+    starts = [
+        Start(ids, model.tokenizer.decode(ids) if text is None else text) for ids, text in given
+    ]
+    return Order(model, job, stops, template.cut), starts
+
+
+def require_known_ids(param: str, token_ids: list[int], n_vocab: int) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < n_vocab:
+        wrong = min(token_ids) if min(token_ids) < 0 else max(token_ids)
+        raise ApiError(
+            f"{param}: token ids go from 0 to {n_vocab - 1}; got {excerpt(wrong)}", param
+        )
+
+
+def _refuse_the_unsupported(asked: CompletionRequest, model: ServedModel) -> None:
+    for refused, param, reason in (
+        (asked.suffix, "suffix", "must be empty, since GPT-2 only continues a text"),
+        (
+            (asked.best_of or 1) > asked.n,
+            "best_of",
+            f"may be at most n ({asked.n}); got {asked.best_of}",
+        ),
+        (
+            asked.min_tokens > asked.max_tokens,
+            "min_tokens",
+            f"may be at most max_tokens ({asked.max_tokens}); got {asked.min_tokens}",
+        ),
+        (
+            model.template and asked.echo and asked.logprobs is not None,
+            "echo",
+            "with logprobs would show this model's hidden prefix",
+        ),
+    ):
+        if refused:
+            raise ApiError(f"{param}: {reason}", param)
+
+
+def _prompts(
+    asked: CompletionRequest, fields: Mapping[str, Any], model: ServedModel
+) -> list[tuple[list[int], str | None]]:
+    """Each prompt's ids, and its text for an echo if it came as text."""
+    given: Any = asked.prompt
+    if given == []:
+        raise ApiError("prompt: a list must not be empty", "prompt")
+    prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    if isinstance(prompts[0], str):
+        filled = [fill_template(model.template or Template(), text, fields) for text in prompts]
+        if (length := sum(len(text) for text, _ in filled)) > 3 * MOST_PROMPT_CHARACTERS:
+            most = 3 * MOST_PROMPT_CHARACTERS
+            raise ApiError(f"prompt: at most {most} characters in all; got {length}", "prompt")
+        return [(model.tokenizer.encode(text), shown) for text, shown in filled]
+    if model.template:
+        raise ApiError("prompt: this model has a template, so it takes text and not ids", "prompt")
+    for token_ids in prompts:
+        require_known_ids("prompt", token_ids, model.card.n_vocab)
+    return [(ids, None) for ids in prompts]

@@ -1,0 +1,136 @@
+"""`/openapi.json`, generated from the request types."""
+
+import functools
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from gpt2run import __version__
+from gpt2run.client.errors import STATUSES
+from gpt2run.client.request import GenerateRequest
+from gpt2run.web.routes.dialect import Json
+from gpt2run.web.routes.openai_request import CompletionRequest
+from gpt2run.web.routes.tokenize import DetokenizeRequest, TokenizeRequest
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class GenerateReply(BaseModel):
+    text: str
+    finish_reason: str
+    seed: int
+    usage: Usage
+    texts: list[str] = []
+    finish_reasons: list[str] = []
+    prefix_tokens_dropped: int = 0
+
+
+class Logprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class Choice(BaseModel):
+    index: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: str
+
+
+class Completion(BaseModel):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Choice]
+    usage: Usage
+
+
+class Tokens(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class Text(BaseModel):
+    prompt: str
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Error(BaseModel):
+    error: ErrorDetail
+
+
+_POSTS: dict[str, tuple[str, type[BaseModel], type[BaseModel]]] = {
+    "/": ("The same as /generate.", GenerateRequest, GenerateReply),
+    "/generate": ("Continue a text.", GenerateRequest, GenerateReply),
+    "/v1/completions": ("Continue texts, in OpenAI's API.", CompletionRequest, Completion),
+    "/tokenize": ("Text to token ids.", TokenizeRequest, Tokens),
+    "/detokenize": ("Token ids to text.", DetokenizeRequest, Text),
+}
+_GETS = {
+    "/v1/models": ("The models, the default first.", "application/json"),
+    "/health": ("Whether the model's process answers.", "application/json"),
+    "/ready": ("Whether requests are taken, and what is served.", "application/json"),
+    "/metrics": ("Metrics for Prometheus.", "text/plain"),
+}
+
+
+@functools.cache
+def document() -> Json:
+    types: list[type[BaseModel]] = [Error, *(kind for post in _POSTS.values() for kind in post[1:])]
+    _, definitions = models_json_schema(
+        [(kind, "validation") for kind in types], ref_template="#/components/schemas/{model}"
+    )
+    schemas = definitions["$defs"]
+    paths: dict[str, Json] = {}
+    for path, (summary, asked, reply) in _POSTS.items():
+        content: Json = _json(reply) | (
+            {"text/event-stream": {}} if "stream" in asked.model_fields else {}
+        )
+        paths[path] = {
+            "post": _operation(summary, content) | {"requestBody": {"content": _json(asked)}}
+        }
+        if asked is GenerateRequest:
+            fields = schemas[asked.__name__]["properties"].items()
+            parameters = [{"name": name, "in": "query", "schema": each} for name, each in fields]
+            paths[path]["get"] = _operation(summary, content) | {"parameters": parameters}
+    for path, (summary, media_type) in _GETS.items():
+        paths[path] = {"get": _operation(summary, {media_type: {}})}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "gpt2run", "version": __version__},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{}, {"key": []}],
+    }
+
+
+def _operation(summary: str, content: Json) -> Json:
+    codes = ", ".join(f"{code} ({status})" for code, status in STATUSES.items())
+    return {
+        "summary": summary,
+        "responses": {
+            "200": {"description": "Done.", "content": content},
+            "default": {"description": f"An error, with a code: {codes}.", "content": _json(Error)},
+        },
+    }
+
+
+def _json(kind: type[BaseModel]) -> Json:
+    return {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}

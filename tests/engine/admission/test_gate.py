@@ -1,0 +1,150 @@
+"""Admission by deadline, on a fake clock."""
+
+import contextlib
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpt2run.engine.admission.costs import Costs, StepCost, work_of
+from gpt2run.engine.admission.simulator import forecast
+from gpt2run.engine.types import Job, Refused
+from tests.support.fakes import Rig, SumBackend, sums
+
+# SumBackend's step takes 10 ms, and 1 ms more for each token fed.
+EXACT = (0.01, 0.001, 0.001, 0, 0)
+
+
+def refusal(rig, job):
+    with pytest.raises(Refused) as caught:
+        rig.submit(job)
+    return caught.value.refusal
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 40), st.integers(0, 30), st.integers(1, 3)), min_size=1, max_size=9
+    ),
+    st.integers(0, 9),
+)
+def test_with_the_true_costs_the_forecast_is_what_happens(sizes, head_start):
+    rig = Rig(max_queue=99)
+    tickets = [rig.submit(Job([[1] * prompt], new, samples=n)) for prompt, new, n in sizes]
+    rig.step(head_start)
+    now, costs = rig.clock.now, Costs(rig.card, StepCost(EXACT))
+    ends = {id(t.job): now + s for s, t in forecast(rig.engine.scheduler.clone(), costs)}
+    rig.run()
+    for ticket in tickets:
+        assert rig.finished_at[ticket] == pytest.approx(
+            ends.get(id(ticket.job), rig.finished_at[ticket])
+        )
+        assert (id(ticket.job) in ends) == (rig.finished_at[ticket] > now)
+
+
+def test_costs_are_learnt_from_timings_and_a_pause_barely_moves_them():
+    truth, cost = (
+        StepCost((0.004, 2e-4, 1e-4, 2e-6, 1e-7)),
+        StepCost((0.02, 1e-3, 1e-3, 6e-6, 8e-7)),
+    )
+    generator = random.Random(0)
+
+    def some_work():
+        spans = [(generator.randrange(900), 1) for _ in range(generator.choice([1, 4, 16]))]
+        return work_of(spans + [(generator.randrange(900), 64)] * (generator.random() < 0.3))
+
+    for work in (some_work() for _ in range(3000)):
+        cost.learn(work, truth.predict(work) * generator.uniform(0.9, 1.1))
+    cost.learn(some_work(), 3600)
+    for work in (some_work() for _ in range(50)):
+        assert cost.predict(work) == pytest.approx(truth.predict(work), rel=0.25)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 99), st.booleans())
+def test_at_three_times_capacity_all_that_is_admitted_is_whole_and_on_time(seed, mixed):
+    rig, generator = Rig(max_queue=64), random.Random(seed)
+    batch_s = 20 * 0.014
+    started_at, admitted = rig.clock.now, []
+    arrives_at = started_at
+    for _ in range(300):
+        arrives_at += generator.expovariate(3 * 4 / batch_s)
+        rig.run_until(arrives_at)
+        prompt, new = (generator.randint(1, 30), generator.randint(1, 35)) if mixed else (1, 20)
+        with contextlib.suppress(Refused):
+            admitted.append(rig.submit(Job([[1] * prompt], new, deadline_s=2.5 * batch_s)))
+    rig.run()
+    assert len(admitted) < 200
+    assert all(rig.finish(t) == "length" and rig.finished_at[t] <= t.cut_at for t in admitted)
+    if not mixed:
+        assert len(admitted) / (rig.clock.now - started_at) > 0.8 * 4 / batch_s
+
+
+def test_a_machine_whose_speed_swings_keeps_its_promises_after_the_first_slow_spell():
+    rig, admitted = Rig(max_queue=64), []
+    for tick in range(1000):
+        rig.backend.step_s = 0.01 if tick // 100 % 2 else 0.017
+        rig.run_until(rig.clock.now + 0.02)
+        with contextlib.suppress(Refused):
+            ticket = rig.submit(Job([[1]], 20, deadline_s=1.5))
+            admitted += [ticket] * (tick >= 100)
+    rig.run()
+    assert len(admitted) > 150
+    assert {rig.finish(ticket) for ticket in admitted} == {"length"}
+
+
+def test_a_request_that_would_make_an_admitted_one_late_is_refused():
+    rig = Rig()
+    rig.submit(Job([[1]], 100, deadline_s=1.5))
+    rig.step()
+    assert "another request's deadline" in refusal(rig, Job([[1] * 800], 1)).message
+    rig.submit(Job([[1]], 5))
+
+
+def test_retrying_after_the_stated_time_succeeds_and_much_sooner_does_not():
+    for limits, job in (({"max_queue": 0}, Job([[1]], 9)), ({}, Job([[1]], 9, deadline_s=1))):
+        rig = Rig(max_batch=1, **limits)
+        rig.submit(Job([[1]], 400))
+        began_at, wait_s = rig.clock.now, refusal(rig, job).retry_after_s
+        rig.run_until(began_at + 0.6 * wait_s)
+        assert refusal(rig, job).code == "overloaded"
+        rig.run_until(began_at + 1.02 * wait_s)
+        rig.submit(job)
+
+
+def test_a_request_that_could_not_finish_even_alone_is_told_so():
+    refused = refusal(Rig(), Job([[1]], 100, deadline_s=0.5))
+    assert (refused.code, refused.retry_after_s) == ("deadline_impossible", None)
+    assert "even alone" in refused.message
+
+
+def test_a_slow_spell_that_has_passed_does_not_refuse_for_ever():
+    rig, job = Rig(), Job([[1]], 100, deadline_s=2)
+    rig.backend.step_s *= 5
+    rig.complete(Job([[1]], 200))
+    rig.backend.step_s /= 5
+    assert refusal(rig, job).code == "deadline_impossible"
+    rig.clock.now += 11
+    assert len(rig.complete(job)) == 100
+
+
+def test_a_deadline_that_is_missed_all_the_same_returns_the_text_so_far():
+    rig = Rig(max_batch=1)
+    running, waiting = (rig.submit(Job([[1]], 20, deadline_s=1)) for _ in range(2))
+    rig.backend.step_s = 0.099
+    rig.run()
+    assert rig.finish(running) == rig.finish(waiting) == "deadline"
+    assert rig.tokens(running) in (sums([1], 10), sums([1], 11))
+
+
+def test_the_default_deadline_never_refuses_or_cuts_on_an_idle_server():
+    rig = Rig(SumBackend(), default_deadline_s=0.1)
+    ticket = rig.submit(Job([[1]], 1023))
+    rig.backend.step_s *= 100
+    assert len(rig.run().tokens(ticket)) == 1023
+
+
+def test_the_default_deadline_bounds_the_wait_on_a_busy_server():
+    rig = Rig(max_batch=1, default_deadline_s=1)
+    rig.submit(Job([[1]], 500))
+    assert refusal(rig, Job([[1]], 5)).code == "overloaded"

@@ -1,0 +1,48 @@
+import math
+
+import numpy as np
+
+from gpt2run.engine.sampling import Nudges, RandomStream
+from gpt2run.engine.types import Sampling
+
+
+def uniforms(seed, sample, count=2000):
+    stream = RandomStream(Sampling(seed=seed), sample)
+    return np.array([stream.draw(number).uniform for number in range(count)])
+
+
+def rows(nudges):
+    return {int(token): (penalty, add) for token, penalty, add in np.reshape(nudges.table, (-1, 3))}
+
+
+def test_streams_repeat_and_are_uniform_and_unrelated():
+    assert np.array_equal(uniforms(1, 0), uniforms(1, 0))
+    streams = [uniforms(seed, sample) for seed in (0, 1, -1) for sample in (0, 1)]
+    assert len(set(np.concatenate(streams))) == 6 * 2000
+    assert np.abs(np.corrcoef(streams) - np.eye(6)).max() < 0.08
+    for stream in streams:
+        assert np.abs(np.sort(stream) - np.linspace(0, 1, 2000)).max() < 0.04
+
+
+def test_a_tiny_temperature_is_greedy():
+    assert RandomStream(Sampling(temperature=1e-30), 0).draw(0).temperature == 0
+
+
+def test_repetition_covers_the_prompt_and_the_other_penalties_do_not():
+    sampling = Sampling(
+        repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={7: 3, 9: 1}
+    )
+    nudges = Nudges(sampling, [5, 5])
+    for token_id in (7, 7, 8):
+        nudges.count(token_id)
+    assert rows(nudges) == {5: (2, 0), 7: (2, 2), 8: (2, -0.75), 9: (1, 1)}
+    nudges.ban(9)
+    assert rows(nudges)[9] == (1, -math.inf)
+    nudges.ban(None)
+    assert rows(nudges)[9] == (1, 1)
+
+
+def test_a_plain_request_has_no_nudges():
+    nudges = Nudges(Sampling(), [1, 2])
+    nudges.count(3)
+    assert not nudges.table

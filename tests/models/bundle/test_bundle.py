@@ -1,0 +1,173 @@
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpt2run.backend import device
+from gpt2run.backend.convert import mean_kl
+from gpt2run.errors import UserError
+from gpt2run.models.bundle.quantise import dequantise, quantise
+from gpt2run.models.bundle.reader import FILES, MANIFEST, VOCABULARY, WEIGHTS, Bundle
+from gpt2run.prepare import prepare
+from gpt2run.runner.load import load
+from gpt2run.settings import load_settings
+from tests.support.backends import KERNELS, all_logits, backend_for
+from tests.support.checkpoints import SHAPE, edit_json
+from tests.support.damage import damaged_json
+from tests.support.models import random_weights, write_json, write_run, write_transformers
+
+TEXT = list(range(20, 60))
+STORED = Path(__file__).parents[2] / "fixtures" / "bundles"
+
+
+def make(source, out, precision="auto"):
+    return prepare(str(source), out, load_settings(precision=precision))
+
+
+@pytest.fixture(scope="module")
+def original(tiny_model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("bundle")
+    make(tiny_model, out)
+    return out
+
+
+@pytest.fixture
+def bundle(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "bundle")
+
+
+@given(st.integers(1, 130), st.integers(1, 130), st.sampled_from([0, 1e-20, 1, 1e20]))
+def test_a_weight_is_within_half_a_step_of_its_outputs_scale(inputs, outputs, size):
+    weights = np.random.default_rng(0).standard_normal((inputs, outputs), np.float32) * size
+    restored = dequantise(*quantise(weights))
+    error = np.abs(restored[:inputs, :outputs] - weights)
+    assert (error <= np.abs(weights).max(axis=0) / 127 * 0.5001).all()
+    assert not restored[inputs:].any()
+    assert not restored[:, outputs:].any()
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_a_bundle_gives_what_its_source_does_on_any_instruction_set(path, original, tiny_model):
+    with backend_for(original, path) as prepared, backend_for(tiny_model, path) as direct:
+        assert np.array_equal(all_logits(prepared, TEXT), all_logits(direct, TEXT))
+
+
+def test_an_int8_bundle_serves_where_there_are_no_kernels(original, tiny_model, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    with backend_for(original) as widened, backend_for(tiny_model, "float32") as exact:
+        assert 0 < mean_kl(all_logits(exact, TEXT), all_logits(widened, TEXT)) < 0.005
+
+
+@pytest.mark.parametrize("precision", ["int8", "float16", "float32"])
+def test_stored_bundles_of_format_1_open_whole(precision):
+    expected = np.array(json.loads((STORED / "logits-v1.json").read_text()))
+    with backend_for(STORED / f"v1-{precision}") as backend:
+        assert backend.bundle.precision == precision
+        assert backend.bundle.vocabulary.merges[0] == ("Ġ", "t")
+        assert np.abs(backend.logits([1, 2, 3])[-1] - expected).max() < 0.15
+
+
+def test_the_fingerprint_follows_the_model_and_not_its_format(tiny_model, tmp_path):
+    other = write_transformers(tmp_path / "other", seed=1)
+    prints = [
+        make(source, tmp_path / "out", precision).fingerprint
+        for source, precision in (
+            (tiny_model, "float32"),
+            (tmp_path / "out", "float16"),
+            (write_run(tmp_path / "run"), "int8"),
+            (other, "int8"),
+        )
+    ]
+    assert prints[0] == prints[1] == prints[2] != prints[3]
+
+
+def test_a_bundle_in_an_archive_serves_after_its_files_are_gone(original, tmp_path):
+    archive = shutil.make_archive(tmp_path / "bundle", "gztar", original)
+    with backend_for(archive) as unpacked, backend_for(original) as direct:
+        assert not unpacked.bundle.folder.exists()
+        assert np.array_equal(all_logits(unpacked, TEXT), all_logits(direct, TEXT))
+
+
+def test_another_precision_says_what_to_run(original):
+    with pytest.raises(UserError, match=r"holds int8.*gpt2run prepare \S+ --precision float32"):
+        load(load_settings(model=str(original), precision="float32"))
+
+
+def test_only_a_bundle_is_ever_replaced(bundle, tiny_model):
+    (bundle / "notes.txt").write_text("mine")
+    for out in (bundle, tiny_model, bundle / "notes.txt"):
+        with pytest.raises(UserError, match="left alone"):
+            make(tiny_model, out)
+    assert (bundle / "notes.txt").read_text() == "mine"
+
+
+def test_a_failed_conversion_leaves_the_old_bundle_and_no_litter(bundle, tmp_path):
+    weights = random_weights(SHAPE)
+    weights["ln_f/b"][0] = np.nan
+    before = Bundle(bundle).manifest
+    with pytest.raises(UserError, match="NaN"):
+        make(write_transformers(tmp_path / "nan", SHAPE, weights), bundle, "float32")
+    assert Bundle(bundle).manifest == before
+    assert sorted(os.listdir(tmp_path)) == ["bundle", "nan"]
+    assert sorted(os.listdir(bundle)) == sorted(FILES)
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, VOCABULARY])
+def test_damage_is_found_before_serving(bundle, name):
+    with (bundle / name).open("r+b") as file:
+        file.write(b"oops")
+    with pytest.raises(UserError, match=f"{name}: expected CRC32C"):
+        Bundle(bundle)
+    os.truncate(bundle / name, 100)
+    with pytest.raises(UserError, match=f"{name}: expected .* bytes, found 100"):
+        Bundle(bundle)
+
+
+def test_a_later_format_asks_for_an_upgrade(bundle):
+    edit_json(bundle / MANIFEST, version=2)
+    with pytest.raises(UserError, match=r"version 2.*Upgrade"):
+        Bundle(bundle)
+
+
+@given(st.data())
+def test_any_manifest_gives_a_bundle_or_a_clear_error(original, bundle, data):
+    write_json(
+        bundle / MANIFEST, data.draw(damaged_json(json.loads((original / MANIFEST).read_text())))
+    )
+    with contextlib.suppress(UserError):
+        opened = Bundle(bundle)
+        assert all(opened.tensor(name).shape == size for name, size in opened.tensors.items())
+        opened.close()
+
+
+def test_auto_turns_to_float32_when_int8_harms_the_model(tiny_model, tmp_path, monkeypatch, caplog):
+    measured = make(tiny_model, tmp_path / "int8").kl
+    assert 0 < measured < device.MOST_KL
+    monkeypatch.setattr(device, "MOST_KL", measured / 2)
+    assert make(tiny_model, tmp_path / "auto").precision == "float32"
+    assert f"KL of {measured:.3g}" in caplog.text
+    for model in (tiny_model, tmp_path / "int8"):
+        assert load(load_settings(model=str(model))).facts["precision"] == "float32"
+        assert load(load_settings(model=str(model), precision="int8")).facts["precision"] == "int8"
+
+
+def test_the_cache_follows_a_changed_source_and_mends_itself(tmp_path, caplog):
+    def fingerprint():
+        with backend_for(tmp_path / "model", "float32", cache_dir=tmp_path / "cache") as backend:
+            return backend.bundle.manifest.fingerprint
+
+    write_transformers(tmp_path / "model")
+    first = fingerprint()
+    assert fingerprint() == first
+    assert caplog.text.count("Converting") == 1
+    write_transformers(tmp_path / "model", seed=1)
+    second = fingerprint()
+    (cached,) = (tmp_path / "cache" / "bundles").iterdir()
+    os.truncate(cached / WEIGHTS, 10)
+    assert fingerprint() == second != first

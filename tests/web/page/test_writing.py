@@ -1,0 +1,126 @@
+"""Streaming, Stop and the figures."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.server import wait_until
+from tests.web.page.ui import ENDLESS, summary
+
+MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>&amp;</b>'
+
+
+def whole(server, fields):
+    return server.generate(**fields | {"stream": False})
+
+
+def test_the_page_shows_what_the_api_gives_for_its_controls(ui, tiny_server):
+    sent = ui.open(tiny_server).generate(
+        Prompt="\nCafé 🌊", Length=40, Temperature=1.1, Repetition_penalty=1.2, Seed=7
+    )
+    assert sent == {
+        "prefix": "\nCafé 🌊",
+        "length": 40,
+        "temperature": 1.1,
+        "top_k": 40,
+        "repetition_penalty": 1.2,
+        "seed": 7,
+        "stream": True,
+    }
+    assert ui.text == whole(tiny_server, sent)["text"]
+    assert ui.page.locator(".opening").text_content() == "Café 🌊"
+    expect(ui.page.locator("#tokens")).to_contain_text("40 tokens in")
+    ready = tiny_server.get("/ready").json()
+    expect(ui.page.locator("#facts")).to_have_text(
+        "{model} · {precision} · {device}".format(**ready)
+    )
+
+
+def test_a_slider_sets_its_number_and_top_p_turns_top_k_off(ui, tiny_server):
+    ui.open(tiny_server).field("Top-p slider").fill("0.9")
+    expect(ui.field("Top-k")).to_be_disabled()
+    sent = ui.start(Cut_at=r"\n\n")
+    assert (sent["top_p"], sent["truncate"], "top_k" in sent) == (0.9, "\n\n", False)
+
+
+def test_text_arrives_while_the_server_writes_and_stop_ends_both(ui, many_server):
+    ui.open(many_server).start(Length=ENDLESS)
+    ui.wait_for_text_longer_than(0)
+    ui.wait_for_text_longer_than(len(ui.text))
+    assert many_server.occupancy() == (1, 0)
+
+    left = many_server.log.count("client_left")
+    ui.button("Stop").click()
+    expect(ui.status).to_have_text("Stopped.")
+    kept = ui.text
+    wait_until(lambda: many_server.log.count("client_left") > left)
+    wait_until(lambda: many_server.occupancy() == (0, 0))
+    assert ui.text == kept != ""
+    expect(ui.notice).to_be_hidden()
+    expect(ui.button("Generate")).to_be_focused()
+
+    sent = ui.generate(Length=5, Seed=1)
+    assert ui.text == whole(many_server, sent)["text"]
+
+
+def test_markup_stays_text(ui, tiny_server):
+    ui.open(tiny_server).generate(Prompt=MARKUP, Length=3)
+    assert ui.text.startswith(MARKUP)
+    ui.answer_with({"text": MARKUP[:9]}, {"text": MARKUP[9:]}, {"text": MARKUP}, summary())
+    ui.generate(Prompt="")
+    assert ui.text == MARKUP * 2
+    assert ui.page.locator("main img, main script, main b").count() == 0
+    assert ui.page.evaluate("window.ran") is None
+
+
+def test_the_speed_comes_from_the_count_of_tokens_and_not_of_events(ui, tiny_server):
+    ui.open(tiny_server).answer_with({"text": "one event"}, summary(tokens=500))
+    ui.page.evaluate("() => { let now = 0; performance.now = () => (now += 2000); }")
+    ui.generate()
+    figures = ui.page.locator("#figures").text_content()
+    seconds, speed = re.search(r"500 tokens in (\S+) s\s+(\S+) tokens/s", figures).groups()
+    assert float(seconds) >= 2
+    assert float(speed) == pytest.approx(500 / float(seconds), abs=0.5)
+
+
+def test_the_seed_shown_gives_the_same_text_again(ui, tiny_server):
+    assert "seed" not in ui.open(tiny_server).generate(Length=30)
+    first = ui.text
+    ui.button("Seed").click()
+    assert "seed" in ui.generate()
+    assert ui.text == first
+
+
+def test_a_seed_of_64_bits_is_not_rounded(ui, tiny_server):
+    seed = 2**64 - 1
+    sent = ui.open(tiny_server).generate(Length=30, Seed=seed)
+    assert ui.text == whole(tiny_server, sent | {"seed": seed})["text"]
+    expect(ui.button("Seed")).to_have_text(f"Seed {seed}")
+
+
+def test_keep_writing_makes_the_text_the_prompt(ui, tiny_server):
+    ui.open(tiny_server).answer_with({"text": "Once upon"}, summary())
+    ui.generate()
+    with ui.page.expect_request("**/generate") as sent:
+        ui.button("Keep writing").click()
+    assert sent.value.post_data_json["prefix"] == "Once upon"
+
+
+def test_a_prompt_longer_than_the_window_is_said_to_be_cut(ui, tiny_server):
+    sent = ui.open(tiny_server).generate(Prompt="x" * 300 + " ")
+    dropped = whole(tiny_server, sent)["prefix_tokens_dropped"]
+    expect(ui.status).to_have_text(
+        "Reached the most that the server allows. "
+        f"The model did not see the prompt's first {dropped} tokens."
+    )
+    expect(ui.page.get_by_text("The prompt ends in a space")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"), [("deadline", "time limit"), ("shutdown", "shutting")]
+)
+def test_a_text_that_was_cut_short_says_why(ui, tiny_server, reason, words):
+    ui.open(tiny_server).answer_with({"text": "half"}, summary(reason))
+    ui.start()
+    expect(ui.status).to_contain_text(re.compile(f"Cut short.*{words}"))
