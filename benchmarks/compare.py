@@ -34,7 +34,7 @@ TEST_DATA = os.environ.get("GPT2RUN_TEST_DATA")
 
 
 @dataclass(frozen=True)
-class Plan:
+class Conditions:
     peers: Sequence[Peer]
     rounds: int | None
     threads: int
@@ -53,7 +53,7 @@ class Plan:
 
 
 def measure(
-    rows: Sequence[Row], plan: Plan, divergence: Divergence | None, comparison: Comparison
+    rows: Sequence[Row], plan: Conditions, divergence: Divergence | None, comparison: Comparison
 ) -> None:
     """Adds the results of these rows, which share a model."""
     size = rows[0].model
@@ -90,7 +90,12 @@ def measure(
 
 
 def _start(
-    peer: Peer, model: Path, plan: Plan, batched: bool, stack: ExitStack, comparison: Comparison
+    peer: Peer,
+    model: Path,
+    plan: Conditions,
+    batched: bool,
+    stack: ExitStack,
+    comparison: Comparison,
 ) -> list[PeerProcess]:
     folder = peer.prepare(model)
     if plan.avx2:
@@ -178,7 +183,7 @@ def main(
     if held:
         rows = [held_to_avx2(row) for row in rows]
         peers = [peer for peer in peers if avx2.can_hold(peer)]
-    plan = Plan(peers, rounds, threads, held)
+    plan = Conditions(peers, rounds, threads, held)
 
     divergence = None
     text = text or (Path(TEST_DATA, "wikitext-2-excerpt.txt") if TEST_DATA else None)

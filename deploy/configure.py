@@ -23,10 +23,10 @@ def configure(folder: Path, image: str, build: Mapping[str, str]) -> None:
     (folder / "fingerprint").write_text(bundle.fingerprint)
     if not build["MAX_INSTANCES"].isdecimal():
         raise UserError(f"_MAX_INSTANCES must be a number; got {excerpt(build['MAX_INSTANCES'])}")
-    arithmetic = "int8" if bundle.precision == "int8" else "float32"
+    compute_precision = "int8" if bundle.precision == "int8" else "float32"
     on_cpu = build["TARGET"] == "cloud-run"
     service = replace(
-        presets.cpu_service(bundle.shape, arithmetic) if on_cpu else presets.L4,
+        presets.cpu_service(bundle.shape, compute_precision) if on_cpu else presets.L4,
         name=build["SERVICE"],
         image=image,
         max_instances=int(build["MAX_INSTANCES"]),

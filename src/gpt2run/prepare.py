@@ -4,15 +4,15 @@ import shutil
 from pathlib import Path
 
 from gpt2run.backend.convert import convert
-from gpt2run.backend.device import Hardware
-from gpt2run.models.bundle.reader import FILES, Bundle, Manifest
+from gpt2run.backend.device import Device
+from gpt2run.models.bundle.reader import FILES, Bundle, BundleManifest
 from gpt2run.models.bundle.writer import staged
 from gpt2run.models.sources import resolve
 from gpt2run.runner.bundles import describe, opened, require_precision
 from gpt2run.settings import Settings
 
 
-def prepare(source: str, out: Path, settings: Settings) -> Manifest:
+def prepare(source: str, out: Path, settings: Settings) -> BundleManifest:
     """A bundle may be for another machine, so `auto` means int8 whatever this one has."""
     precision = "int8" if settings.precision == "auto" else settings.precision
     with (
@@ -29,9 +29,9 @@ def prepare(source: str, out: Path, settings: Settings) -> Manifest:
             for name in FILES:
                 shutil.copyfile(model.folder / name, stage / name)
             return model.manifest
-        hardware = Hardware(settings.model_copy(update={"device": "cpu"}))
-        native = hardware.open if precision == "int8" and hardware.can_measure() else None
+        device = Device(settings.model_copy(update={"device": "cpu"}))
+        native = device.open if precision == "int8" and device.can_measure() else None
         manifest = convert(model, stage, precision, label, native)
-        if hardware.harmed_by_int8(manifest):
+        if device.harmed_by_int8(manifest):
             manifest = convert(model, stage, "float32", label, None)
         return manifest

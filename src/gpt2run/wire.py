@@ -92,7 +92,7 @@ class Status(Message):
     facts: dict[str, str | int]
 
 
-class Start(Message):
+class Configure(Message):
     """From the master, as are `Drain` and, back to it, `Beat` and `Failed`."""
 
     settings_json: str

@@ -52,9 +52,9 @@ def test_batched_equals_alone(backend, path, sizes):
         for i, (prompt, new) in enumerate(sizes)
     ]
     together, alone = Rig(backend), Rig(backend)
-    for job, ticket in [(job, together.submit(job)) for job in jobs]:
+    for job, group in [(job, together.submit(job)) for job in jobs]:
         own = alone.submit(job)
-        (expected,), (found,) = alone.run().updates[own, 0], together.run().updates[ticket, 0]
+        (expected,), (found,) = alone.run().updates[own, 0], together.run().updates[group, 0]
         if path in KERNELS:
             assert found == expected
         else:  # floats round by the batch, so only what no draw came before is comparable
@@ -94,11 +94,13 @@ def distribution(logits, draw):
     ),
     st.integers(0, 332),
 )
-def test_the_sampler_picks_the_token_at_its_point_of_the_distribution(backend, draw, nudges, token):
+def test_the_sampler_picks_the_token_at_its_point_of_the_distribution(
+    backend, draw, adjustments, token
+):
     logits = backend.logits([token])[0].astype(np.float64)
-    for id, (penalty, addend) in nudges.items():
+    for id, (penalty, addend) in adjustments.items():
         logits[id] = (logits[id] / penalty if logits[id] > 0 else logits[id] * penalty) + addend
-    table = array("d", [value for id, pair in nudges.items() for value in (id, *pair)])
+    table = array("d", [value for id, pair in adjustments.items() for value in (id, *pair)])
     chosen = backend.step([Span(0, 0, [token], draw, table)])[0].token_id
     shares = distribution(logits, draw)
     assert shares[chosen] > 0
@@ -130,8 +132,8 @@ def test_each_sequence_gets_its_own_nudges_and_filters(backend):
 def test_scores_are_taken_before_any_filter(backend, path):
     rig, prompt = Rig(backend), TEXT[:70]
     sampling = Sampling(temperature=0.1, top_k=1, logit_bias={5: 100})
-    ticket = rig.submit(Job([prompt], 1, sampling, top_logprobs=3, score_prompt=True))
-    (update,) = rig.run().updates[ticket, 0]
+    group = rig.submit(Job([prompt], 1, sampling, top_logprobs=3, score_prompt=True))
+    (update,) = rig.run().updates[group, 0]
     exact = log_softmax(all_logits(backend, prompt))
     scores = [*update.prompt_scores, *update.scores]
     assert update.token_ids == [5]

@@ -23,10 +23,13 @@ def row(*cells):
 
 def hardware_rows(size):
     shape = SIZES[size]
-    service, host = cpu_service(shape, "int8"), memory.Room.on_host(0, workers=1).taken
+    service, host = cpu_service(shape, "int8"), memory.MemoryBudget.on_host(0, workers=1).taken
 
     def needs(precision, fixed, batch):
-        weights, slot = memory.resident_bytes(shape, precision), memory.slot_bytes(shape, precision)
+        weights, slot = (
+            memory.resident_bytes(shape, precision),
+            memory.context_bytes(shape, precision),
+        )
         return map(
             size_text, (weights, slot, fixed + weights + slot, fixed + weights + batch * slot)
         )

@@ -25,18 +25,18 @@ def refusal(rig, job):
 def test_any_mix_of_arrivals_and_cancellations_gives_each_job_its_own_tokens(script):
     rig, kept = Rig(max_batch=3, max_queue=100), []
     for job, steps, leaves in script:
-        ticket = rig.submit(job)
+        group = rig.submit(job)
         rig.step(steps)
         if leaves:
-            rig.engine.cancel(ticket)
+            rig.engine.cancel(group)
         else:
-            kept.append(ticket)
+            kept.append(group)
     rig.run()
-    for ticket in kept:
-        for index in range(ticket.job.size):
-            prompt = ticket.job.prompts[index // ticket.job.samples]
-            assert rig.tokens(ticket, index) == sums(prompt, ticket.job.max_tokens)
-            assert rig.finish(ticket, index) == "length"
+    for group in kept:
+        for index in range(group.job.size):
+            prompt = group.job.prompts[index // group.job.samples]
+            assert rig.tokens(group, index) == sums(prompt, group.job.max_tokens)
+            assert rig.finish(group, index) == "length"
     assert all(span.slot < 3 for step in rig.backend.steps for span in step)
 
 
@@ -93,8 +93,8 @@ def test_a_job_that_could_break_a_step_or_never_fit_is_refused_for_good(job):
 def test_a_job_cancelled_during_a_step_is_not_reported_and_its_slot_is_reused():
     class Interrupted(SumBackend):
         def step(self, spans):
-            for ticket in leaving:
-                rig.engine.cancel(ticket)
+            for group in leaving:
+                rig.engine.cancel(group)
             return super().step(spans)
 
     leaving = []

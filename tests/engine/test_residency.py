@@ -22,7 +22,7 @@ def test_every_job_ends_rightly_within_the_budget_and_the_batch(script):
     sizes, rig, kept = {"a": 1, "b": 1, "c": 1, "d": 2, "e": 3}, rig_for(3, load_s=0.1), []
     scheduler = rig.engine.scheduler
     for number, (model, length, steps, leaves) in enumerate(script):
-        ticket = rig.submit(Job([[number]], length, samples=2), model, sizes[model])
+        group = rig.submit(Job([[number]], length, samples=2), model, sizes[model])
         for _ in range(steps):
             rig.step()
             loading = scheduler.residency.loading
@@ -30,17 +30,17 @@ def test_every_job_ends_rightly_within_the_budget_and_the_batch(script):
                 sum(scheduler.residency.resident.values()) + (loading.size_bytes if loading else 0)
                 <= 3
             )
-            assert {s.ticket.model.name for s in scheduler.running} <= set(
+            assert {s.group.model.name for s in scheduler.running} <= set(
                 scheduler.residency.resident
             )
             assert (
                 sum(len(rig.backends[m].caches) for m in scheduler.residency.resident if m != "a")
                 <= 4
             )
-        rig.engine.cancel(ticket) if leaves else kept.append(ticket)
+        rig.engine.cancel(group) if leaves else kept.append(group)
     rig.run()
-    for ticket in kept:
-        assert rig.tokens(ticket, 1) == sums(ticket.job.prompts[0], ticket.job.max_tokens)
+    for group in kept:
+        assert rig.tokens(group, 1) == sums(group.job.prompts[0], group.job.max_tokens)
 
 
 def test_the_least_recently_used_idle_model_goes():
@@ -59,7 +59,7 @@ def test_requests_share_one_load_which_stalls_no_stream():
     rig.run()
     assert rig.loads == [("b", [])]
     assert rig.finished_at[stream] == pytest.approx(started_at + 40 * 0.011)
-    assert len({rig.finished_at[ticket] for ticket in waiting}) == 1
+    assert len({rig.finished_at[group] for group in waiting}) == 1
 
 
 def test_a_model_that_is_never_idle_cannot_starve_another():

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from gpt2run.engine.sampling import Nudges, RandomStream
+from gpt2run.engine.sampling import LogitAdjustments, RandomStream
 from gpt2run.engine.types import Sampling
 
 
@@ -11,8 +11,10 @@ def uniforms(seed, sample, count=2000):
     return np.array([stream.draw(number).uniform for number in range(count)])
 
 
-def rows(nudges):
-    return {int(token): (penalty, add) for token, penalty, add in np.reshape(nudges.table, (-1, 3))}
+def rows(adjustments):
+    return {
+        int(token): (penalty, add) for token, penalty, add in np.reshape(adjustments.table, (-1, 3))
+    }
 
 
 def test_streams_repeat_and_are_uniform_and_unrelated():
@@ -32,17 +34,17 @@ def test_repetition_covers_the_prompt_and_the_other_penalties_do_not():
     sampling = Sampling(
         repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={7: 3, 9: 1}
     )
-    nudges = Nudges(sampling, [5, 5])
+    adjustments = LogitAdjustments(sampling, [5, 5])
     for token_id in (7, 7, 8):
-        nudges.count(token_id)
-    assert rows(nudges) == {5: (2, 0), 7: (2, 2), 8: (2, -0.75), 9: (1, 1)}
-    nudges.ban(9)
-    assert rows(nudges)[9] == (1, -math.inf)
-    nudges.ban(None)
-    assert rows(nudges)[9] == (1, 1)
+        adjustments.count(token_id)
+    assert rows(adjustments) == {5: (2, 0), 7: (2, 2), 8: (2, -0.75), 9: (1, 1)}
+    adjustments.ban(9)
+    assert rows(adjustments)[9] == (1, -math.inf)
+    adjustments.ban(None)
+    assert rows(adjustments)[9] == (1, 1)
 
 
 def test_a_plain_request_has_no_nudges():
-    nudges = Nudges(Sampling(), [1, 2])
-    nudges.count(3)
-    assert not nudges.table
+    adjustments = LogitAdjustments(Sampling(), [1, 2])
+    adjustments.count(3)
+    assert not adjustments.table

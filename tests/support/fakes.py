@@ -83,10 +83,10 @@ class Rig:
                 self._loading = progress.load.model, self.clock.now + self.load_s
             if not progress.timings:
                 self.clock.now += 0.01
-            for ticket, update in progress.reports:
-                self.updates[ticket, update.index].append(update)
+            for group, update in progress.reports:
+                self.updates[group, update.index].append(update)
                 if update.finish:
-                    self.finished_at[ticket] = self.clock.now
+                    self.finished_at[group] = self.clock.now
 
     def run_until(self, time):
         while self.clock.now < time:
@@ -99,13 +99,13 @@ class Rig:
             self.step()
         raise AssertionError("the engine never finished")
 
-    def tokens(self, ticket, index=0):
-        return [id for update in self.updates[ticket, index] for id in update.token_ids]
+    def tokens(self, group, index=0):
+        return [id for update in self.updates[group, index] for id in update.token_ids]
 
-    def finish(self, ticket, index=0):
-        (reason,) = [update.finish for update in self.updates[ticket, index] if update.finish]
+    def finish(self, group, index=0):
+        (reason,) = [update.finish for update in self.updates[group, index] if update.finish]
         return reason
 
     def complete(self, job):
-        ticket = self.submit(job)
-        return self.run().tokens(ticket)
+        group = self.submit(job)
+        return self.run().tokens(group)

@@ -31,7 +31,7 @@ class SessionBackend(ABC):
 
     @abstractmethod
     def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], Floats | None]:
-        """A token for each draw and, if asked for, the logits [picks, n_vocab]."""
+        """A token for each draw and, if asked for, the logits [logit_rows, n_vocab]."""
 
     def step(self, spans: Sequence[Span]) -> list[Outcome]:
         with_logits = any(span.top_logprobs is not None for span in spans)

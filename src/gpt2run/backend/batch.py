@@ -11,38 +11,38 @@ from gpt2run.engine.types import Outcome, Score, Span
 from gpt2run.models.shape import Floats
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_NO_NUDGES = np.zeros((0, 4))
+_NO_ADJUSTMENTS = np.zeros((0, 4))
 
 
 class Batch(NamedTuple):
     tokens: NDArray[np.int32]  # [rows]
     spans: NDArray[np.int32]  # [spans, (slot, start, count)]
-    picks: NDArray[np.int32]  # the rows that need logits
+    logit_rows: NDArray[np.int32]  # the rows that need logits
     draws: NDArray[np.float64]  # [draws, (pick, temperature, top_k, top_p, min_p, uniform)]
-    nudges: NDArray[np.float64]  # [nudges, (draw, token, repetition penalty, addend)]
+    adjustments: NDArray[np.float64]  # [adjustments, (draw, token, repetition penalty, addend)]
 
 
 def pack(spans: Sequence[Span]) -> Batch:
     tokens: list[int] = []
-    picks: list[int] = []
+    logit_rows: list[int] = []
     draws: list[tuple[float, ...]] = []
-    nudges = []
+    adjustments = []
     for span in spans:
         if span.next_ids:
-            picks += range(len(tokens), len(tokens) + len(span.next_ids))
+            logit_rows += range(len(tokens), len(tokens) + len(span.next_ids))
         tokens += span.token_ids
         if span.draw:
-            if span.nudges:
-                table = np.array(span.nudges).reshape(-1, 3)
-                nudges.append(np.column_stack([np.full(len(table), len(draws)), table]))
-            draws.append((len(picks), *span.draw))
-            picks.append(len(tokens) - 1)
+            if span.adjustments:
+                table = np.array(span.adjustments).reshape(-1, 3)
+                adjustments.append(np.column_stack([np.full(len(table), len(draws)), table]))
+            draws.append((len(logit_rows), *span.draw))
+            logit_rows.append(len(tokens) - 1)
     return Batch(
         np.array(tokens, np.int32),
         np.array([(span.slot, span.start, len(span.token_ids)) for span in spans], np.int32),
-        np.array(picks, np.int32),
+        np.array(logit_rows, np.int32),
         np.array(draws, np.float64).reshape(-1, 6),
-        np.concatenate(nudges) if nudges else _NO_NUDGES,
+        np.concatenate(adjustments) if adjustments else _NO_ADJUSTMENTS,
     )
 
 

@@ -11,7 +11,7 @@ from gpt2run.backend.reference import final_hidden, log_softmax
 from gpt2run.engine.sampling import RandomStream
 from gpt2run.engine.types import Sampling, Span
 from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.bundle.reader import Bundle, Manifest
+from gpt2run.models.bundle.reader import Bundle, BundleManifest
 from gpt2run.models.bundle.writer import write_bundle, write_manifest
 from gpt2run.models.formats.checkpoint import Checkpoint
 from gpt2run.models.shape import Floats
@@ -29,7 +29,7 @@ def convert(
     precision: Precision,
     source: str,
     open_native: OpenNative | None,
-) -> Manifest:
+) -> BundleManifest:
     """Without `open_native`, as on a CPU that has no kernels, the KL goes unmeasured."""
     shape, hidden = checkpoint.shape, None
     if precision != "float32":

@@ -1,4 +1,4 @@
-"""Chooses the device and the arithmetic, and opens a backend on them."""
+"""Chooses the device and the compute precision, and opens a backend on them."""
 
 import functools
 import logging
@@ -11,8 +11,8 @@ from gpt2run.errors import UserError
 from gpt2run.host import machine, nvidia
 from gpt2run.host.tensorflow_import import tf
 from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.bundle.reader import Bundle, Manifest
-from gpt2run.models.memory import GPU_WORKSPACE_BYTES, Room
+from gpt2run.models.bundle.reader import Bundle, BundleManifest
+from gpt2run.models.memory import GPU_WORKSPACE_BYTES, MemoryBudget
 from gpt2run.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 MOST_KL = 0.01
 
 
-class Hardware:
+class Device:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.threads = settings.threads or machine.default_threads()
@@ -63,7 +63,7 @@ class Hardware:
             return self._settings.precision
         return "float16" if self.gpu else "int8" if self.kernels else "float32"
 
-    def harmed_by_int8(self, manifest: Manifest) -> bool:
+    def harmed_by_int8(self, manifest: BundleManifest) -> bool:
         """Whether `auto` turns this bundle down; if so, it says why."""
         if self._settings.precision != "auto" or (manifest.kl or 0) <= MOST_KL:
             return False
@@ -75,7 +75,7 @@ class Hardware:
         )
         return True
 
-    def arithmetic(self, manifest: Manifest) -> Precision:
+    def compute_precision(self, manifest: BundleManifest) -> Precision:
         """A bundle that cannot run as it is stored is widened as it loads."""
         if self._settings.precision != "auto":
             return self._settings.precision
@@ -84,17 +84,19 @@ class Hardware:
         native = manifest.precision == "int8" and not self.harmed_by_int8(manifest) and self.kernels
         return "int8" if native else "float32"
 
-    def prefill_chunk(self, arithmetic: Precision) -> int:
-        if arithmetic == "int8" and self.kernels:
+    def prefill_chunk(self, compute_precision: Precision) -> int:
+        if compute_precision == "int8" and self.kernels:
             return PREFILL_CHUNKS[self.kernels.name]
         return self._placement.prefill_chunk
 
-    def open(self, bundle: Bundle, slots: int, arithmetic: Precision = "int8") -> SessionBackend:
-        if arithmetic == "int8" and self.kernels:
+    def open(
+        self, bundle: Bundle, slots: int, compute_precision: Precision = "int8"
+    ) -> SessionBackend:
+        if compute_precision == "int8" and self.kernels:
             return NativeBackend(bundle, slots, self.kernels, self.threads)
-        return PortableBackend(bundle, slots, arithmetic, self._placement)
+        return PortableBackend(bundle, slots, compute_precision, self._placement)
 
-    def room(self, host: Room) -> Room:
+    def room(self, host: MemoryBudget) -> MemoryBudget:
         """The memory that weights and caches live in."""
         if not self.gpu:
             return host
@@ -102,13 +104,15 @@ class Hardware:
         limit = self._settings.gpu_memory or (cards[0].memory_bytes if cards else None)
         if limit is None:  # it cannot be asked, so running out is the only check
             limit = 2**60
-        return Room(limit, GPU_WORKSPACE_BYTES, "the GPU's memory", "raise --gpu-memory")
+        return MemoryBudget(limit, GPU_WORKSPACE_BYTES, "the GPU's memory", "raise --gpu-memory")
 
-    def facts(self, arithmetic: Precision) -> dict[str, str | int]:
+    def facts(self, compute_precision: Precision) -> dict[str, str | int]:
         facts: dict[str, str | int] = {
             "device": "gpu" if self.gpu else "cpu",
-            "precision": arithmetic,
-            "kernels": self.kernels.name if arithmetic == "int8" and self.kernels else "portable",
+            "precision": compute_precision,
+            "kernels": self.kernels.name
+            if compute_precision == "int8" and self.kernels
+            else "portable",
             "threads": self.threads,
             "hardware": machine.cpu_name(),
         }

@@ -15,7 +15,7 @@ from gpt2run.models.shape import Floats
 
 def final_hidden(checkpoint: Checkpoint, token_ids: NDArray[np.int64]) -> Floats:
     """The output layer's input for whole sequences: [sequences, length] to [..., width]."""
-    ops = _Plain(checkpoint, token_ids)
+    ops = _Reference(checkpoint, token_ids)
     return ops.normalise(residual_stream(ops, checkpoint.shape.n_layer), "ln_f").reshape(
         *token_ids.shape, -1
     )
@@ -27,7 +27,7 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
-class _Plain:
+class _Reference:
     def __init__(self, checkpoint: Checkpoint, token_ids: NDArray[np.int64]) -> None:
         self._read, self._shape, self._token_ids = checkpoint.read, checkpoint.shape, token_ids
 

@@ -29,7 +29,7 @@ def command(**flags: Any) -> None:
     from gpt2run.client.errors import ApiError
     from gpt2run.client.request import GenerateRequest
     from gpt2run.engine.types import Refused
-    from gpt2run.server.supervisor import RunnerProcess
+    from gpt2run.server.supervisor import Supervisor
 
     settings = settings_from(flags)
     if flags["prefix"] == "-":
@@ -37,7 +37,7 @@ def command(**flags: Any) -> None:
         flags["prefix"] = typed.replace("\r\n", "\n").removesuffix("\n")
     try:
         asked = GenerateRequest.parse(flags)
-        runner = RunnerProcess(
+        runner = Supervisor(
             settings.model_copy(update={"max_queue": asked.nsamples, "rate_limit": None})
         )
         try:
@@ -51,14 +51,14 @@ def command(**flags: Any) -> None:
 
 def _print_texts(asked: Any) -> None:
     from gpt2run.client.generation import Generation
-    from gpt2run.client.request import plan
-    from gpt2run.client.served_models import Models
+    from gpt2run.client.request import exchange_for
+    from gpt2run.client.served_models import ServedModels
 
-    planned = plan(asked, {}, Models(None, frozenset()).get())
-    reply = planned.reply(Generation(planned.order))
-    if planned.dropped:
+    exchange = exchange_for(asked, {}, ServedModels(None, frozenset()).get())
+    reply = exchange.reply(Generation(exchange.order))
+    if exchange.dropped:
         click.echo(
-            f"The model saw all but the first {counted(planned.dropped, 'token')}.", err=True
+            f"The model saw all but the first {counted(exchange.dropped, 'token')}.", err=True
         )
     texts = f"\n{'=' * 20}\n".join(reply.get("texts", [reply["text"]]))
     click.echo(texts.encode(sys.stdout.encoding or "utf-8", "replace"))

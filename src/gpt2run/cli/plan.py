@@ -72,7 +72,7 @@ def command(
     from gpt2run.cloud.plan import deployment, report
     from gpt2run.cloud.plan.calibrate import read_calibrations
     from gpt2run.cloud.plan.latency import Lengths
-    from gpt2run.cloud.plan.offers import Shop
+    from gpt2run.cloud.plan.offers import OfferSearch
     from gpt2run.cloud.plan.quotes import Demand
     from gpt2run.cloud.plan.search import make_plan
     from gpt2run.cloud.plan.sizes import find_model
@@ -86,8 +86,8 @@ def command(
     cards = [name for text in gpus for name in market.cards_called(text)]
     lengths = Lengths(prompt_tokens, tokens)
     calibrations = read_calibrations(bench, market, found.shape)
-    shop = Shop(market, found, lengths, calibrations, concurrency, clients)
-    plan = make_plan(shop, Demand(rps, lengths, p95, busy_hours), only or KINDS, cards)
+    search = OfferSearch(market, found, lengths, calibrations, concurrency, clients)
+    plan = make_plan(search, Demand(rps, lengths, p95, busy_hours), only or KINDS, cards)
 
     writers = ((manifest, deployment.manifest_text), (commands, deployment.commands_text))
     texts = {

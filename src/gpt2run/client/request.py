@@ -42,7 +42,7 @@ class GenerateRequest(GenerationFields):
 
 
 @dataclass(frozen=True)
-class GeneratePlan:
+class GenerateExchange:
     order: Order
     opening: str  # what each text starts with
     dropped: int
@@ -83,11 +83,13 @@ class GeneratePlan:
         return summary
 
 
-def plan(asked: GenerateRequest, fields: Mapping[str, Any], model: ServedModel) -> GeneratePlan:
+def exchange_for(
+    asked: GenerateRequest, fields: Mapping[str, Any], model: ServedModel
+) -> GenerateExchange:
     card, template = model.card, model.template or Template()
     prompt, opening = fill_template(template, asked.prefix, fields)
     prefix_ids = model.tokenizer.encode(prompt)
-    length, dropped = fit_window(len(prefix_ids), model.capped(asked.length), card.n_ctx)
+    length, dropped = fit_context(len(prefix_ids), model.capped(asked.length), card.n_ctx)
     sampling = Sampling(
         temperature=asked.temperature,
         top_k=0 if asked.top_p else min(asked.top_k, card.n_vocab),
@@ -97,7 +99,7 @@ def plan(asked: GenerateRequest, fields: Mapping[str, Any], model: ServedModel) 
     )
     job = Job([prefix_ids[dropped:] or [card.end_id]], length, sampling, asked.nsamples)
     stops = [stop for stop in (asked.truncate, template.end) if stop]
-    return GeneratePlan(
+    return GenerateExchange(
         Order(model, job, stops, template.cut),
         opening if asked.include_prefix else "",
         dropped,
@@ -105,7 +107,7 @@ def plan(asked: GenerateRequest, fields: Mapping[str, Any], model: ServedModel) 
     )
 
 
-def fit_window(prefix_tokens: int, length: int, n_ctx: int) -> tuple[int, int]:
+def fit_context(prefix_tokens: int, length: int, n_ctx: int) -> tuple[int, int]:
     """The new tokens to make, and the tokens to drop from the start of the prefix."""
     room = n_ctx - 1 - prefix_tokens
     if room > 0:

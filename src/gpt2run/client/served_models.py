@@ -32,7 +32,7 @@ class ServedModel:
         return min([new_tokens, *filter(None, limits)])
 
 
-class Models:
+class ServedModels:
     """A name from a request is only ever a key. Models with equal vocabularies share a tokenizer.
 
     The caches are replaced whole or changed by one statement, so threads need no lock.

@@ -8,7 +8,7 @@ from gpt2run.engine.admission.costs import Costs, work_of
 from gpt2run.engine.admission.gate import Gate
 from gpt2run.engine.residency import Load, Residency
 from gpt2run.engine.scheduler import Scheduler
-from gpt2run.engine.sequence import Sequence, Ticket
+from gpt2run.engine.sequence import Sequence, SequenceGroup
 from gpt2run.engine.types import Backend, FinishReason, Job, ModelCard, Outcome, Span, Update
 
 # Waking a worker for every token would take a tenth of the cores from the model.
@@ -39,7 +39,7 @@ class Timing:
 class Progress:
     """What a round did, and what its caller must now do."""
 
-    reports: list[tuple[Ticket, Update]] = field(default_factory=list)
+    reports: list[tuple[SequenceGroup, Update]] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     load: Load | None = None  # answer with `loaded` or `load_failed`
     evicted: list[Backend] = field(default_factory=list)  # close these before that load
@@ -67,20 +67,20 @@ class Engine:
         """A step that hangs is not idle, even when all its clients have left."""
         return not (self._in_round or self.scheduler.has_work)
 
-    def submit(self, job: Job, model: ModelCard) -> Ticket:
+    def submit(self, job: Job, model: ModelCard) -> SequenceGroup:
         """Raises `Refused` if the gate does."""
         with self._lock:
-            ticket = self.gate.admit(job, model, self._clock(), self._last_step_at)
-            self.scheduler.add(ticket)
+            group = self.gate.admit(job, model, self._clock(), self._last_step_at)
+            self.scheduler.add(group)
         self._changed.set()
-        return ticket
+        return group
 
     def cancel(
-        self, ticket: Ticket, index: int | None = None, reason: FinishReason = "cancelled"
+        self, group: SequenceGroup, index: int | None = None, reason: FinishReason = "cancelled"
     ) -> None:
         """Frees the slots of a job, or of one of its sequences. Nothing more is reported."""
         with self._lock:
-            self._end(ticket.sequences if index is None else [ticket.sequences[index]], reason)
+            self._end(group.sequences if index is None else [group.sequences[index]], reason)
 
     def end_all(self, reason: FinishReason) -> None:
         """Has the next round end every sequence with what it has."""
@@ -93,14 +93,14 @@ class Engine:
             self._costs.learn_load(model, seconds)
         self._changed.set()
 
-    def load_failed(self, model: ModelCard) -> list[Ticket]:
+    def load_failed(self, model: ModelCard) -> list[SequenceGroup]:
         """Drops the jobs that waited for it, and returns them."""
         with self._lock:
             self.scheduler.residency.loading = None
-            tickets = [each for each in self.scheduler.waiting if each.model.name == model.name]
-            self._end([s for ticket in tickets for s in ticket.sequences], "cancelled")
+            groups = [each for each in self.scheduler.waiting if each.model.name == model.name]
+            self._end([s for group in groups for s in group.sequences], "cancelled")
         self._changed.set()
-        return tickets
+        return groups
 
     def occupancy(self) -> tuple[int, int]:
         """Sequences running, and waiting."""
@@ -136,10 +136,10 @@ class Engine:
                 timing = Timing(name, self._last_step_at - started_at, len(step))
                 started_at = self._last_step_at
                 work = work_of((span.start, len(span.token_ids)) for span in spans[name])
-                self._costs.step(step[0][0].ticket.model).learn(work, timing.seconds)
+                self._costs.step(step[0][0].group.model).learn(work, timing.seconds)
                 for (sequence, _), span, outcome in zip(step, spans[name], outcomes, strict=True):
                     if self._record(sequence, span, outcome, timing, report_due):
-                        progress.reports.append((sequence.ticket, sequence.report()))
+                        progress.reports.append((sequence.group, sequence.report()))
             progress.timings.append(timing)
         self.rounds += 1
         self._in_round = False
@@ -158,7 +158,7 @@ class Engine:
         first = drew and len(sequence.generated) == 1
         timing.new_tokens += drew
         if first:
-            timing.first_token_waits_s.append(self._last_step_at - sequence.ticket.arrived_at)
+            timing.first_token_waits_s.append(self._last_step_at - sequence.group.arrived_at)
         if reason:
             self._end([sequence], reason)
         return bool(reason) or (sequence.job.incremental and drew and (first or report_due))
@@ -172,11 +172,11 @@ class Engine:
                     self._backends[before].release(span.slot)
                 self._slot_models[span.slot] = name
 
-    def _end_overdue(self) -> list[tuple[Ticket, Update]]:
+    def _end_overdue(self) -> list[tuple[SequenceGroup, Update]]:
         now = self._clock()
-        overdue = [t for t in self.scheduler.tickets() if self._ending or t.cut_at <= now]
+        overdue = [t for t in self.scheduler.groups() if self._ending or t.cut_at <= now]
         ended = self._end([s for t in overdue for s in t.sequences], self._ending or "deadline")
-        return [(sequence.ticket, sequence.report()) for sequence in ended]
+        return [(sequence.group, sequence.report()) for sequence in ended]
 
     def _end(self, sequences: list[Sequence], reason: FinishReason) -> list[Sequence]:
         unfinished = [sequence for sequence in sequences if not sequence.finish]

@@ -32,7 +32,7 @@ class RandomStream:
         return Draw(*self._filters, (bits >> 11) / 2**53)
 
 
-class Nudges:
+class LogitAdjustments:
     """The changes to a sequence's logits, kept up to date token by token.
 
     The repetition penalty covers the prompt too, as in transformers. The presence and frequency

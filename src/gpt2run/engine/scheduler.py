@@ -4,7 +4,7 @@ import heapq
 from typing import NamedTuple, TypeVar
 
 from gpt2run.engine.residency import Load, Residency
-from gpt2run.engine.sequence import Sequence, Ticket
+from gpt2run.engine.sequence import Sequence, SequenceGroup
 
 T = TypeVar("T")
 Step = list[tuple[Sequence, int]]  # each sequence, with the number of tokens to feed it
@@ -22,7 +22,7 @@ class Scheduler:
         self.max_batch = max_batch
         self.residency = residency
         self.running: list[Sequence] = []  # in order of starting
-        self.waiting: dict[Ticket, list[Sequence]] = {}  # in order of arrival
+        self.waiting: dict[SequenceGroup, list[Sequence]] = {}  # in order of arrival
         self._free_slots = list(range(max_batch))  # a heap: low slots keep fewer pages resident
 
     @property
@@ -33,32 +33,32 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def tickets(self) -> list[Ticket]:
-        return list(dict.fromkeys([*(each.ticket for each in self.running), *self.waiting]))
+    def groups(self) -> list[SequenceGroup]:
+        return list(dict.fromkeys([*(each.group for each in self.running), *self.waiting]))
 
-    def add(self, ticket: Ticket) -> None:
-        self.waiting[ticket] = list(ticket.sequences)
+    def add(self, group: SequenceGroup) -> None:
+        self.waiting[group] = list(group.sequences)
 
     def remove(self, sequence: Sequence) -> None:
-        ticket = sequence.ticket
+        group = sequence.group
         if sequence.slot is None:
             self._leave_queue(sequence)
         else:
             self.running.remove(sequence)
-            ticket.running -= 1
+            group.running -= 1
             heapq.heappush(self._free_slots, sequence.slot)
-        ticket.unfinished -= 1
-        if not ticket.unfinished:
-            self.residency.leave(ticket)
+        group.unfinished -= 1
+        if not group.unfinished:
+            self.residency.leave(group)
 
     def plan(self) -> Round:
         """A token for each sequence that is generating, and up to a chunk of the oldest prompts."""
-        load = self.residency.clear(self.waiting)
+        load = self.residency.pin(self.waiting)
         self._fill_slots()
         steps: dict[str, Step] = {}
         chunk_left: dict[str, int] = {}
         for sequence in self.running:
-            model, count = sequence.ticket.model, 1
+            model, count = sequence.group.model, 1
             if sequence.prompt_left:
                 left = chunk_left.get(model.name, model.prefill_chunk)
                 count = min(sequence.prompt_left, left)
@@ -69,16 +69,16 @@ class Scheduler:
 
     def clone(self) -> "Scheduler":
         """A copy whose counts can be run forward without touching these."""
-        tickets = {ticket: _shallow(ticket) for ticket in self.tickets()}
+        groups = {group: _shallow(group) for group in self.groups()}
 
         def twin_of(sequence: Sequence) -> Sequence:
             twin = _shallow(sequence)
-            twin.ticket = tickets[sequence.ticket]
+            twin.group = groups[sequence.group]
             return twin
 
         twin = Scheduler(self.max_batch, self.residency.clone())
         twin.running = list(map(twin_of, self.running))
-        twin.waiting = {tickets[t]: list(map(twin_of, queue)) for t, queue in self.waiting.items()}
+        twin.waiting = {groups[t]: list(map(twin_of, queue)) for t, queue in self.waiting.items()}
         twin._free_slots = self._free_slots.copy()
         return twin
 
@@ -89,26 +89,26 @@ class Scheduler:
         """
         resident = self.residency.resident
         while self._free_slots:
-            ticket = None
+            group = None
             for each in self.waiting:
-                ready = each.cleared and each.model.name in resident
-                if ready and (ticket is None or each.running < ticket.running):
-                    ticket = each
+                ready = each.pinned and each.model.name in resident
+                if ready and (group is None or each.running < group.running):
+                    group = each
                     if not each.running:
                         break
-            if ticket is None:
+            if group is None:
                 return
-            sequence = self.waiting[ticket][0]
+            sequence = self.waiting[group][0]
             self._leave_queue(sequence)
             sequence.slot = heapq.heappop(self._free_slots)
-            ticket.running += 1
+            group.running += 1
             self.running.append(sequence)
 
     def _leave_queue(self, sequence: Sequence) -> None:
-        queue = self.waiting[sequence.ticket]
+        queue = self.waiting[sequence.group]
         queue.remove(sequence)
         if not queue:
-            del self.waiting[sequence.ticket]
+            del self.waiting[sequence.group]
 
 
 def _shallow(original: T) -> T:

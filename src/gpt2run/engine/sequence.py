@@ -3,25 +3,25 @@
 import math
 from functools import cached_property
 
-from gpt2run.engine.sampling import Nudges, RandomStream
+from gpt2run.engine.sampling import LogitAdjustments, RandomStream
 from gpt2run.engine.types import FinishReason, Job, ModelCard, Outcome, Score, Span, Update
 
 
-class Ticket:
+class SequenceGroup:
     """A job's sequences. It is also the handle by which the job's owner hears of it."""
 
     def __init__(self, job: Job, model: ModelCard, arrived_at: float) -> None:
         self.job, self.model, self.arrived_at = job, model, arrived_at
         self.promised_at = math.inf  # later arrivals may not delay it beyond this
         self.cut_at = math.inf  # when it is ended with what it has
-        self.cleared = False  # it may start once its model is loaded, and keeps that loaded
+        self.pinned = False  # it may start once its model is loaded, and keeps that loaded
         self.running, self.unfinished = 0, job.size
         self.sequences = [Sequence(self, index) for index in range(job.size)]
 
 
 class Sequence:
-    def __init__(self, ticket: Ticket, index: int) -> None:
-        self.ticket, self.job, self.index = ticket, ticket.job, index
+    def __init__(self, group: SequenceGroup, index: int) -> None:
+        self.group, self.job, self.index = group, group.job, index
         self.prompt_ids = self.job.prompts[index // self.job.samples]
         self.slot: int | None = None
         self.fed = 0  # tokens that are in the cache
@@ -34,11 +34,11 @@ class Sequence:
         self._reported = 0
 
     @cached_property
-    def _nudges(self) -> Nudges:
-        nudges = Nudges(self.job.sampling, self.prompt_ids)
+    def _adjustments(self) -> LogitAdjustments:
+        adjustments = LogitAdjustments(self.job.sampling, self.prompt_ids)
         if self.job.min_tokens and self.job.stop_at_end_token:
-            nudges.ban(self.ticket.model.end_id)
-        return nudges
+            adjustments.ban(self.group.model.end_id)
+        return adjustments
 
     def span(self, count: int) -> Span:
         """The next `count` tokens of the prompt, or once that is fed the last one drawn."""
@@ -49,7 +49,13 @@ class Sequence:
         draws = end >= len(self.prompt_ids) and job.max_tokens > 0
         draw = self._random.draw(len(self.generated)) if draws else None
         return Span(
-            self.slot, self.fed, token_ids, draw, self._nudges.table, job.top_logprobs, next_ids
+            self.slot,
+            self.fed,
+            token_ids,
+            draw,
+            self._adjustments.table,
+            job.top_logprobs,
+            next_ids,
         )
 
     def advance(self, count: int) -> None:
@@ -72,10 +78,10 @@ class Sequence:
         if outcome.token_id is None:
             return "length" if self.spent else None
         self.generated.append(outcome.token_id)
-        self._nudges.count(outcome.token_id)
+        self._adjustments.count(outcome.token_id)
         if len(self.generated) == self.job.min_tokens:
-            self._nudges.ban(None)
-        if outcome.token_id == self.ticket.model.end_id and self.job.stop_at_end_token:
+            self._adjustments.ban(None)
+        if outcome.token_id == self.group.model.end_id and self.job.stop_at_end_token:
             return "stop"
         return "length" if self.spent else None
 

@@ -97,7 +97,7 @@ class Span(NamedTuple):
     start: int
     token_ids: list[int]
     draw: Draw | None = None  # picks the token that follows the span
-    nudges: "array[float] | None" = None  # flat (token, repetition penalty, addend)
+    adjustments: "array[float] | None" = None  # flat (token, repetition penalty, addend)
     top_logprobs: int | None = None
     next_ids: Sequence[int] = ()  # known tokens to score, which follow the first rows
 

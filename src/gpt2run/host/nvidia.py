@@ -7,7 +7,7 @@ DRIVER_LIBRARY = "libcuda.so.1"
 
 
 @dataclass(frozen=True)
-class Card:
+class NvidiaCard:
     name: str  # the driver adds the profile for a MIG slice: `NVIDIA A100-SXM4-40GB MIG 2g.10gb`
     memory_bytes: int
     capability: tuple[int, int]
@@ -33,7 +33,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
     return version.value // 1000, version.value % 1000 // 10
 
 
-def cards() -> list[Card]:
+def cards() -> list[NvidiaCard]:
     """Those that this process may use. Do not call this before a fork."""
     driver, count = _driver(), ctypes.c_int()
     if not driver or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
@@ -50,5 +50,5 @@ def cards() -> list[Card]:
             or driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, device)
         )
         if not failed:
-            found.append(Card(name.value.decode(), memory.value, (major.value, minor.value)))
+            found.append(NvidiaCard(name.value.decode(), memory.value, (major.value, minor.value)))
     return found

@@ -14,7 +14,7 @@ GPU_WORKSPACE_BYTES = 500 * 10**6  # an allowance for activations and logits, no
 DEFAULT_MAX_BATCH = 16
 
 
-def slot_bytes(shape: Shape, precision: Precision) -> int:
+def context_bytes(shape: Shape, precision: Precision) -> int:
     """The keys and values of one full window."""
     if precision == "int8":  # float16, padded for the kernels
         return shape.n_layer * shape.n_head * 2 * padded(shape.n_ctx) * padded(shape.head_size) * 2
@@ -33,7 +33,7 @@ def conversion_bytes(shape: Shape) -> int:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """Memory of one kind, and what is taken before any model."""
 
     limit: int
@@ -42,10 +42,10 @@ class Room:
     advice: str = "raise the limit (--memory on Cloud Run)"
 
     @classmethod
-    def on_host(cls, limit: int, workers: int) -> "Room":
+    def on_host(cls, limit: int, workers: int) -> "MemoryBudget":
         return cls(limit, RUNTIME_BYTES + workers * WORKER_BYTES)
 
-    def with_runner(self, used: int) -> "Room":
+    def with_runner(self, used: int) -> "MemoryBudget":
         """With all that the runner holds now counted as taken."""
         advice = f"lower --weights-cache, or {self.advice}"
         return replace(self, taken=self.taken + max(0, used - RUNTIME_BYTES), advice=advice)

@@ -23,7 +23,7 @@ from gpt2run.errors import UserError
 from gpt2run.host.folders import remove_stand_ins
 from gpt2run.host.logs import configure_logging
 from gpt2run.runner.connection import Connection
-from gpt2run.runner.dispatcher import Service
+from gpt2run.runner.dispatcher import Dispatcher
 from gpt2run.runner.load import load
 from gpt2run.settings import Settings
 
@@ -35,7 +35,7 @@ BEAT_EVERY_S = 1.0
 class Runner:
     def __init__(self, master: Channel) -> None:
         self._master = master
-        start = master.expect(wire.Start, None)
+        start = master.expect(wire.Configure, None)
         self._settings = Settings.model_validate_json(start.settings_json)
         self._socket_path = Path(start.socket_path)
         self._engine: Engine | None = None
@@ -44,21 +44,23 @@ class Runner:
         configure_logging(self._settings.log_format)
         self._or_exit(lambda: asyncio.run(self._serve(self._load())))
 
-    def _load(self) -> Service:
+    def _load(self) -> Dispatcher:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             self._in_thread(self._follow_master)
-            return Service(load(self._settings), self._settings)
+            return Dispatcher(load(self._settings), self._settings)
         finally:
             signal.signal(signal.SIGINT, _carry_on)
 
-    async def _serve(self, service: Service) -> None:
+    async def _serve(self, dispatcher: Dispatcher) -> None:
         loop = asyncio.get_running_loop()
-        engine = self._engine = service.engine
-        await loop.create_unix_server(lambda: Connection(service), self._socket_path, backlog=4096)
+        engine = self._engine = dispatcher.engine
+        await loop.create_unix_server(
+            lambda: Connection(dispatcher), self._socket_path, backlog=4096
+        )
         # The step thread needs the interpreter between steps, and should not wait 5 ms for it.
         sys.setswitchinterval(0.0005)
-        self._in_thread(lambda: service.step_for_ever(loop))
+        self._in_thread(lambda: dispatcher.step_for_ever(loop))
         rounds_at_last_beat = None
         while True:
             if engine.rounds != rounds_at_last_beat or engine.idle:

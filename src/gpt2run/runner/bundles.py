@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpt2run.backend.convert import convert
-from gpt2run.backend.device import Hardware
+from gpt2run.backend.device import Device
 from gpt2run.errors import UserError
 from gpt2run.host.folders import scratch_folder, writable_folder
 from gpt2run.models.bundle.layout import Precision
 from gpt2run.models.bundle.reader import Bundle, is_bundle
 from gpt2run.models.bundle.writer import staged
 from gpt2run.models.formats.checkpoint import Checkpoint, open_checkpoint
-from gpt2run.models.memory import Room, conversion_bytes
+from gpt2run.models.memory import MemoryBudget, conversion_bytes
 from gpt2run.models.sources import resolve
 from gpt2run.settings import Settings
 
@@ -51,8 +51,8 @@ def describe(path: Path, checkpoint: Checkpoint) -> str:
 @dataclass(frozen=True)
 class Bundles:
     settings: Settings
-    hardware: Hardware
-    room: Room  # on the host
+    device: Device
+    room: MemoryBudget  # on the host
 
     def obtain(self, source: str) -> Bundle:
         def check_room(size: int) -> None:
@@ -63,9 +63,9 @@ class Bundles:
             if is_bundle(path):
                 return require_precision(Bundle(path), self.settings.precision)
             convert_to = self._passing if source.startswith("gs://") else self._cached
-            precision = self.hardware.conversion_precision()
+            precision = self.device.conversion_precision()
             bundle = convert_to(path, precision)
-            if precision == "int8" and self.hardware.harmed_by_int8(bundle.manifest):
+            if precision == "int8" and self.device.harmed_by_int8(bundle.manifest):
                 bundle.close()
                 bundle = convert_to(path, "float32")
             return bundle
@@ -90,13 +90,13 @@ class Bundles:
             return self._convert(path, precision, scratch / "bundle")
 
     def _convert(self, path: Path, precision: Precision, folder: Path) -> Bundle:
-        hardware = self.hardware
+        device = self.device
         with opened(path, self.settings.cache_dir) as model:
             if isinstance(model, Bundle):  # it came in an archive
                 return require_precision(model, self.settings.precision)
             needed = conversion_bytes(model.shape)
             self.room.require(needed, "converting the model", "serve a prepared bundle, or ")
             with staged(folder) as stage:
-                native = hardware.open if precision == "int8" and hardware.kernels else None
+                native = device.open if precision == "int8" and device.kernels else None
                 convert(model, stage, precision, describe(path, model), native)
         return Bundle(folder)

@@ -4,18 +4,18 @@ import asyncio
 from typing import cast
 
 from gpt2run import wire
-from gpt2run.engine.sequence import Ticket
+from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Refused
-from gpt2run.runner.dispatcher import Service
+from gpt2run.runner.dispatcher import Dispatcher
 
 
 class Connection(asyncio.Protocol):
     """Writes are buffered, up to the size of the job's output, so a slow reader holds up no one."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         self._unframer = wire.Unframer()
-        self._ticket: Ticket | None = None
+        self._group: SequenceGroup | None = None
         self._describing: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -29,33 +29,33 @@ class Connection(asyncio.Protocol):
                 self._send(wire.Declined(refused.refusal))
 
     def connection_lost(self, _: Exception | None) -> None:
-        if self._ticket:
-            self._service.release(self._ticket)
+        if self._group:
+            self._dispatcher.release(self._group)
         if self._describing:
             self._describing.cancel()
 
     def _handle(self, message: wire.Message) -> None:
-        service = self._service
+        dispatcher = self._dispatcher
         match message:
             case wire.Submit():
-                self._ticket = service.submit(message, self._send)
+                self._group = dispatcher.submit(message, self._send)
                 self._send(wire.Accepted())
-            case wire.Stop(index) if self._ticket:
-                service.engine.cancel(self._ticket, index, "stop")
+            case wire.Stop(index) if self._group:
+                dispatcher.engine.cancel(self._group, index, "stop")
             case wire.Describe():
                 self._describing = asyncio.create_task(self._describe(message))
             case wire.ListModels():
-                self._send(wire.ModelNames(list(service.catalogue.sources)))
+                self._send(wire.ModelNames(list(dispatcher.catalogue.sources)))
             case wire.Probe():
-                self._send(service.status())
+                self._send(dispatcher.status())
             case wire.Answered():
-                service.metrics.answered(message)
+                dispatcher.metrics.answered(message)
             case wire.Scrape():
-                self._send(wire.Exposition(service.metrics.exposition()))
+                self._send(wire.Exposition(dispatcher.metrics.exposition()))
 
     async def _describe(self, message: wire.Describe) -> None:
         try:
-            self._send(await self._service.describe(message))
+            self._send(await self._dispatcher.describe(message))
         except Refused as refused:
             self._send(wire.Declined(refused.refusal))
 

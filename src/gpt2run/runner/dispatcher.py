@@ -16,7 +16,7 @@ from gpt2run.console.wording import excerpt
 from gpt2run.engine.admission.costs import Costs, calibrate
 from gpt2run.engine.loop import Engine, Limits
 from gpt2run.engine.residency import Load
-from gpt2run.engine.sequence import Ticket
+from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Backend, Refusal, Refused, Update
 from gpt2run.errors import UserError
 from gpt2run.runner.metrics import Metrics
@@ -36,7 +36,7 @@ WAKE_EVERY_S = 0.05
 Send = Callable[[wire.Message], None]
 
 
-class Service:
+class Dispatcher:
     def __init__(self, catalogue: "Catalogue", settings: Settings) -> None:
         self.catalogue = catalogue
         card, backend = catalogue.entries[catalogue.default].card, catalogue.take_first()
@@ -52,7 +52,7 @@ class Service:
         self.metrics = Metrics(self.engine, catalogue.facts)
         self.metrics.loaded(card.name)
         self._rate_limit = RateLimit(settings.rate_limit)
-        self._owners: dict[Ticket, Send] = {}
+        self._owners: dict[SequenceGroup, Send] = {}
         self._loader, self._inspector = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._inspections: dict[str, asyncio.Future[None]] = {}
         self._awaiting, self._most_awaiting = 0, limits.max_batch + limits.max_queue
@@ -70,22 +70,22 @@ class Service:
             if progress.load:
                 self._loader.submit(self._load, progress.load, progress.evicted, loop)
 
-    def submit(self, message: wire.Submit, send: Send) -> Ticket:
+    def submit(self, message: wire.Submit, send: Send) -> SequenceGroup:
         job = message.job
         card = self.catalogue.entries[self._served_name(job.model)].card
         self._require_no_failure(card.name)
         self._rate_limit.check(message.payer, job)
-        ticket = self.engine.submit(job, card)
-        self._rate_limit.reserve(message.payer, ticket)
-        self._owners[ticket] = send
-        return ticket
+        group = self.engine.submit(job, card)
+        self._rate_limit.reserve(message.payer, group)
+        self._owners[group] = send
+        return group
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, group: SequenceGroup) -> None:
         """Its connection has closed, whether or not it had finished."""
-        self.engine.cancel(ticket)
-        self._rate_limit.settle(ticket)
-        self.metrics.finished(ticket)
-        del self._owners[ticket]
+        self.engine.cancel(group)
+        self._rate_limit.settle(group)
+        self.metrics.finished(group)
+        del self._owners[group]
 
     async def describe(self, message: wire.Describe) -> wire.Description:
         catalogue, name = self.catalogue, self._served_name(message.model)
@@ -161,19 +161,19 @@ class Service:
             backend = self.catalogue.open(name)
         except Exception as error:
             declined = wire.Declined(self._fail(name, error))
-            for ticket in self.engine.load_failed(load.model):
-                loop.call_soon_threadsafe(self._send, ticket, declined)
+            for group in self.engine.load_failed(load.model):
+                loop.call_soon_threadsafe(self._send, group, declined)
         else:
             self.metrics.loaded(name)
             self.engine.loaded(load.model, backend, time.monotonic() - started_at)
 
-    def _deliver(self, reports: list[tuple[Ticket, Update]]) -> None:
-        by_ticket: defaultdict[Ticket, list[Update]] = defaultdict(list)
-        for ticket, update in reports:
-            by_ticket[ticket].append(update)
-        for ticket, updates in by_ticket.items():
-            self._send(ticket, wire.Updates(updates))
+    def _deliver(self, reports: list[tuple[SequenceGroup, Update]]) -> None:
+        by_group: defaultdict[SequenceGroup, list[Update]] = defaultdict(list)
+        for group, update in reports:
+            by_group[group].append(update)
+        for group, updates in by_group.items():
+            self._send(group, wire.Updates(updates))
 
-    def _send(self, ticket: Ticket, message: wire.Message) -> None:
-        if send := self._owners.get(ticket):
+    def _send(self, group: SequenceGroup, message: wire.Message) -> None:
+        if send := self._owners.get(group):
             send(message)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpt2run.errors import UserError
 from gpt2run.host import machine
-from gpt2run.models.memory import Room
+from gpt2run.models.memory import MemoryBudget
 from gpt2run.models.sources import resolve
 from gpt2run.models.sources.archive import SUFFIXES
 from gpt2run.settings import Settings
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def load(settings: Settings) -> "Catalogue":
     # Importing TensorFlow takes seconds and most of a small limit, so these checks come first.
-    room = Room.on_host(machine.memory_limit(), settings.workers)
+    room = MemoryBudget.on_host(machine.memory_limit(), settings.workers)
     room.require(0, "the server, before any model,")
     named = model_sources(settings)
     first = next(iter(named.values()))

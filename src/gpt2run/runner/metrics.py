@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from gpt2run import __version__
 from gpt2run.engine.loop import Engine, Timing
-from gpt2run.engine.sequence import Ticket
+from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.host import machine
 from gpt2run.wire import Answered
 
@@ -60,8 +60,8 @@ class Metrics:
         if answered.outcome == "ok":
             self._request_s.observe(answered.seconds)
 
-    def finished(self, ticket: Ticket) -> None:
-        reasons = {sequence.finish for sequence in ticket.sequences}
+    def finished(self, group: SequenceGroup) -> None:
+        reasons = {sequence.finish for sequence in group.sequences}
         if "deadline" in reasons or reasons <= {"length", "stop"}:
             self._deadlines.labels("missed" if "deadline" in reasons else "met").inc()
 

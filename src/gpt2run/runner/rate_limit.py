@@ -7,7 +7,7 @@ from limits import parse_many
 from limits.storage import MemoryStorage
 from limits.strategies import FixedWindowRateLimiter
 
-from gpt2run.engine.sequence import Ticket
+from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Job, Refusal, Refused
 
 
@@ -17,7 +17,7 @@ class RateLimit:
     def __init__(self, rates: str | None) -> None:
         self._rates = parse_many(rates) if rates else []
         self._limiter = FixedWindowRateLimiter(MemoryStorage())
-        self._payers: dict[Ticket, str] = {}
+        self._payers: dict[SequenceGroup, str] = {}
         self._reserved: Counter[str] = Counter()
 
     def check(self, payer: str, job: Job) -> None:
@@ -39,16 +39,16 @@ class RateLimit:
             message = f"the rate limit in tokens is {rate}, and too little is left for {cost} more"
             raise Refused(Refusal("rate_limited", message, waits_s[rate]))
 
-    def reserve(self, payer: str, ticket: Ticket) -> None:
+    def reserve(self, payer: str, group: SequenceGroup) -> None:
         if self._rates:
-            self._payers[ticket] = payer
-            self._reserved[payer] += _most_tokens(ticket.job)
+            self._payers[group] = payer
+            self._reserved[payer] += _most_tokens(group.job)
 
-    def settle(self, ticket: Ticket) -> None:
+    def settle(self, group: SequenceGroup) -> None:
         if self._rates:
-            payer = self._payers.pop(ticket)
-            self._reserved -= Counter({payer: _most_tokens(ticket.job)})
-            used = sum(min(s.fed, len(s.prompt_ids)) + len(s.generated) for s in ticket.sequences)
+            payer = self._payers.pop(group)
+            self._reserved -= Counter({payer: _most_tokens(group.job)})
+            used = sum(min(s.fed, len(s.prompt_ids)) + len(s.generated) for s in group.sequences)
             for rate in self._rates:
                 self._limiter.hit(rate, payer, cost=used)
 

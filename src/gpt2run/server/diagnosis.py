@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from gpt2run.backend.native.build import NativeUnavailable
-from gpt2run.client.served_models import Models
+from gpt2run.client.served_models import ServedModels
 from gpt2run.console.wording import counted, size_text
 from gpt2run.errors import UserError
 from gpt2run.host import machine, nvidia
-from gpt2run.models.memory import Room
+from gpt2run.models.memory import MemoryBudget
 from gpt2run.runner.load import load
 from gpt2run.settings import Settings
 from gpt2run.web.app import RESERVED_FIELDS
@@ -34,7 +34,7 @@ def diagnose(settings: Settings) -> Iterator[Finding]:
     else:
         yield Finding("Cores", "ok", cores)
     try:
-        Room.on_host(limit, settings.workers).require(0, "the server, before any model,")
+        MemoryBudget.on_host(limit, settings.workers).require(0, "the server, before any model,")
     except UserError as error:
         yield Finding("Memory", "failed", str(error))
         return
@@ -100,7 +100,7 @@ def _gpu(settings: Settings) -> Iterator[Finding]:
 def _model(settings: Settings) -> Finding:
     """Loads it and its template as `serve` would, with the same checks."""
     try:
-        models = Models(settings.template, RESERVED_FIELDS)
+        models = ServedModels(settings.template, RESERVED_FIELDS)
         catalogue = load(settings)
         catalogue.take_first().close()
         models.require_templates_used(catalogue.sources)

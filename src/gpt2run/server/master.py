@@ -17,7 +17,7 @@ from gunicorn.http import message
 from gpt2run.client.channel import ask
 from gpt2run.errors import UserError, exit_on_user_error
 from gpt2run.host.logs import configure_logging
-from gpt2run.server.supervisor import RunnerProcess
+from gpt2run.server.supervisor import Supervisor
 from gpt2run.settings import Settings
 from gpt2run.wire import Probe, Status
 
@@ -68,7 +68,7 @@ class Master:
         with exit_on_user_error():
             _require_concurrent_workers(arbiter.cfg)
             _require_free_addresses(arbiter.cfg.address)
-            self._runner = RunnerProcess(
+            self._runner = Supervisor(
                 self.settings.model_copy(update={"workers": arbiter.cfg.workers})
             )
             try:

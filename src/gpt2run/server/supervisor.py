@@ -18,7 +18,7 @@ from gpt2run.settings import Settings
 LONGEST_TICK_S = 1.5
 
 
-class RunnerProcess:
+class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._stall_s = settings.stall_s
         # A socket's path must be short, which TMPDIR often is not.
@@ -33,7 +33,7 @@ class RunnerProcess:
                 process_group=0,  # so that Ctrl-C reaches only the master
             )
         self._channel = Channel(ours)
-        self._channel.send(wire.Start(settings.model_dump_json(), path))
+        self._channel.send(wire.Configure(settings.model_dump_json(), path))
         self._silent_s, self._checked_at = 0.0, time.monotonic()
 
     def wait_until_warm(self) -> None:

@@ -11,7 +11,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from gpt2run.client import request
 from gpt2run.client.request import GenerateRequest
-from gpt2run.client.served_models import Models
+from gpt2run.client.served_models import ServedModels
 from gpt2run.settings import Settings
 from gpt2run.web.http import request_log
 from gpt2run.web.http.access import Access
@@ -19,7 +19,7 @@ from gpt2run.web.http.errors import error_response
 from gpt2run.web.routes import openapi, probes, tokenize, ui
 from gpt2run.web.routes.dialect import Api
 from gpt2run.web.routes.models import list_models, one_model
-from gpt2run.web.routes.openai import CompletionPlan, refuse_chat
+from gpt2run.web.routes.openai import CompletionExchange, refuse_chat
 from gpt2run.web.routes.openai_request import CompletionRequest
 
 # What a template may not name a field of its own.
@@ -46,7 +46,7 @@ def build_app(settings: Settings) -> Flask:
     app.after_request(request_log.end)
     app.register_error_handler(Exception, error_response)
 
-    models = Models(settings.template, RESERVED_FIELDS, settings.max_length)
+    models = ServedModels(settings.template, RESERVED_FIELDS, settings.max_length)
     app.extensions["gpt2run.models"] = models
     api = Api(settings, models)
 
@@ -55,9 +55,13 @@ def build_app(settings: Settings) -> Flask:
             app.add_url_rule(path, name, view, methods=methods.split())
 
     route(
-        "generate", partial(api.serve, GenerateRequest, request.plan), "GET POST", "/", "/generate"
+        "generate",
+        partial(api.serve, GenerateRequest, request.exchange_for),
+        "GET POST",
+        "/",
+        "/generate",
     )
-    route("v1/completions", partial(api.serve, CompletionRequest, CompletionPlan), "POST")
+    route("v1/completions", partial(api.serve, CompletionRequest, CompletionExchange), "POST")
     route("chat", refuse_chat, "POST", "/v1/chat/completions", "/v1/responses")
     route("v1/models", partial(list_models, models), "GET")
     route("model", partial(one_model, models), "GET", "/v1/models/<path:name>")

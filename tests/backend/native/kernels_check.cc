@@ -78,7 +78,7 @@ static void check_attend(Machine machine, int heads, int size, int window, float
   const Floats qkv = noise(window + 1, 3 * heads * size, spread);
   Floats results[2];
   for (int plain : {0, 1}) {
-    Cache cache = {nullptr, 0, heads, size, window};
+    KvCache cache = {nullptr, 0, heads, size, window};
     cache.slot_stride = heads * cache.head_stride();
     std::vector<Half> memory(2 * cache.slot_stride, 0x7E00);  // NaN, as if another sequence left it
     cache.data = memory.data();
@@ -96,10 +96,10 @@ static void check_sample(Machine machine, int vocabulary) {
     for (double top_k : {0, 1, 3, 200}) {
       for (double uniform : {0.0, 0.37, 1 - 1e-16}) {
         const Draw draw = {0, 0.8, top_k, top_k == 3 ? 1 : 0.9, 0, uniform};
-        const Nudge nudge = {0, double(vocabulary - 1), 1.5, -INFINITY};
+        const Adjustment adjustment = {0, double(vocabulary - 1), 1.5, -INFINITY};
         int32_t token = -1, plain = -1;
-        sample(machine, logits.data(), vocabulary, &draw, 1, &nudge, 1, &token);
-        sample({kReference, Pool::of(1)}, logits.data(), vocabulary, &draw, 1, &nudge, 1, &plain);
+        sample(machine, logits.data(), vocabulary, &draw, 1, &adjustment, 1, &token);
+        sample({kReference, Pool::of(1)}, logits.data(), vocabulary, &draw, 1, &adjustment, 1, &plain);
         check(token >= 0 && token < vocabulary && (poison != 0 || token == plain), "sample");
       }
     }

@@ -25,15 +25,15 @@ GPU_SPEED = Speed((3e-3, 5e-5, 3e-5, 2e-7, 1e-9), 4e-3, 128)
 @pytest.mark.parametrize("rate", [2, 9, 60])
 def test_each_request_takes_as_long_as_in_the_real_engine(lengths, rate):
     arrivals = list(poisson(rate, 40 / rate))
-    rig, tickets = Rig(max_batch=4, max_queue=100), []
+    rig, groups = Rig(max_batch=4, max_queue=100), []
     rig.clock.now = 0.0
     for due in arrivals:
         while rig.engine.occupancy() != (0, 0) and rig.clock.now < due:
             rig.step()
         rig.clock.now = max(rig.clock.now, due)
-        tickets.append(rig.submit(Job([[1] * lengths.prompt_tokens], lengths.new_tokens)))
+        groups.append(rig.submit(Job([[1] * lengths.prompt_tokens], lengths.new_tokens)))
     rig.run()
-    real = [rig.finished_at[ticket] - due for ticket, due in zip(tickets, arrivals, strict=True)]
+    real = [rig.finished_at[group] - due for group, due in zip(groups, arrivals, strict=True)]
     assert simulate(Container(SUM_BACKEND, 4, lengths), arrivals).latencies_s == pytest.approx(real)
 
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from gpt2run.cloud.plan import deployment
 from gpt2run.cloud.plan.latency import Lengths
-from gpt2run.cloud.plan.offers import KINDS, Offer, Shop
+from gpt2run.cloud.plan.offers import KINDS, Offer, OfferSearch
 from gpt2run.cloud.plan.quotes import Demand, Quote
 from gpt2run.cloud.plan.search import make_plan
-from gpt2run.cloud.plan.sizes import SIZES, Model
+from gpt2run.cloud.plan.sizes import SIZES, PlannedModel
 from gpt2run.errors import UserError
-from gpt2run.models.memory import GPU_WORKSPACE_BYTES, Room, resident_bytes, slot_bytes
+from gpt2run.models.memory import GPU_WORKSPACE_BYTES, MemoryBudget, context_bytes, resident_bytes
 from tests.cloud.commands import MARKET, output
 from tests.conftest import TEST_DATA
 from tests.deploy import validators
@@ -32,19 +32,21 @@ MACHINES = {f"g2-standard-{n}": (n, 4 * n, 24) for n in (4, 8, 12, 16, 32)} | {
 LENGTHS = Lengths(16, 100)
 
 
-def offers_of(shop):
-    return [each for each in shop.offers(KINDS, ()) if isinstance(each, Offer)]
+def offers_of(search):
+    return [each for each in search.offers(KINDS, ()) if isinstance(each, Offer)]
 
 
 def budgets(demand, kinds):
     try:
-        plan = make_plan(Shop(MARKET, Model(SIZES["355M"]), LENGTHS), demand, kinds, ["nvidia-l4"])
+        plan = make_plan(
+            OfferSearch(MARKET, PlannedModel(SIZES["355M"]), LENGTHS), demand, kinds, ["nvidia-l4"]
+        )
     except UserError:
         return {}
     return {quote.offer.kind: quote.budget for quote in plan.ranked}
 
 
-OFFERS = offers_of(Shop(MARKET, Model(SIZES["355M"]), LENGTHS))
+OFFERS = offers_of(OfferSearch(MARKET, PlannedModel(SIZES["355M"]), LENGTHS))
 loads = st.floats(-2, 2.5).map(lambda power: 10**power)
 targets = st.floats(-0.3, 1.5).map(lambda power: 10**power)
 factors = st.floats(1, 4)
@@ -79,12 +81,17 @@ def test_both_ends_of_an_offers_cost_rise_and_it_meets_its_target(offer, rps, p9
 )
 def test_no_offer_breaks_a_platform_limit(size, stored, concurrency, clients):
     shape = SIZES[size]
-    offers = offers_of(Shop(MARKET, Model(shape, stored), LENGTHS, (), concurrency, clients))
+    offers = offers_of(
+        OfferSearch(MARKET, PlannedModel(shape, stored), LENGTHS, (), concurrency, clients)
+    )
     assert offers
     for offer in offers:
         service, gpu = offer.service, offer.service.gpu
-        weights, slot = resident_bytes(shape, offer.precision), slot_bytes(shape, offer.precision)
-        room = Room.on_host(service.memory_gib * 2**30, workers=1)
+        weights, slot = (
+            resident_bytes(shape, offer.precision),
+            context_bytes(shape, offer.precision),
+        )
+        room = MemoryBudget.on_host(service.memory_gib * 2**30, workers=1)
         if offer.billing == "node":
             vcpus, gib, card_gb = MACHINES[offer.machine]
             assert offer.containers * service.cpu <= vcpus - 0.5
@@ -101,7 +108,7 @@ def test_no_offer_breaks_a_platform_limit(size, stored, concurrency, clients):
                 cap = int(service.settings["gpu_memory"][:-3]) * 2**20
                 assert cap < limit
                 limit = cap
-            room = Room(limit, GPU_WORKSPACE_BYTES)
+            room = MemoryBudget(limit, GPU_WORKSPACE_BYTES)
         # The server's own check, which raises.
         assert room.max_batch(weights, slot, service.max_batch) == (
             concurrency or service.max_batch

@@ -30,16 +30,16 @@ def refusal(rig, job):
 )
 def test_with_the_true_costs_the_forecast_is_what_happens(sizes, head_start):
     rig = Rig(max_queue=99)
-    tickets = [rig.submit(Job([[1] * prompt], new, samples=n)) for prompt, new, n in sizes]
+    groups = [rig.submit(Job([[1] * prompt], new, samples=n)) for prompt, new, n in sizes]
     rig.step(head_start)
     now, costs = rig.clock.now, Costs(rig.card, StepCost(EXACT))
     ends = {id(t.job): now + s for s, t in forecast(rig.engine.scheduler.clone(), costs)}
     rig.run()
-    for ticket in tickets:
-        assert rig.finished_at[ticket] == pytest.approx(
-            ends.get(id(ticket.job), rig.finished_at[ticket])
+    for group in groups:
+        assert rig.finished_at[group] == pytest.approx(
+            ends.get(id(group.job), rig.finished_at[group])
         )
-        assert (id(ticket.job) in ends) == (rig.finished_at[ticket] > now)
+        assert (id(group.job) in ends) == (rig.finished_at[group] > now)
 
 
 def test_costs_are_learnt_from_timings_and_a_pause_barely_moves_them():
@@ -86,11 +86,11 @@ def test_a_machine_whose_speed_swings_keeps_its_promises_after_the_first_slow_sp
         rig.backend.step_s = 0.01 if tick // 100 % 2 else 0.017
         rig.run_until(rig.clock.now + 0.02)
         with contextlib.suppress(Refused):
-            ticket = rig.submit(Job([[1]], 20, deadline_s=1.5))
-            admitted += [ticket] * (tick >= 100)
+            group = rig.submit(Job([[1]], 20, deadline_s=1.5))
+            admitted += [group] * (tick >= 100)
     rig.run()
     assert len(admitted) > 150
-    assert {rig.finish(ticket) for ticket in admitted} == {"length"}
+    assert {rig.finish(group) for group in admitted} == {"length"}
 
 
 def test_a_request_that_would_make_an_admitted_one_late_is_refused():
@@ -139,9 +139,9 @@ def test_a_deadline_that_is_missed_all_the_same_returns_the_text_so_far():
 
 def test_the_default_deadline_never_refuses_or_cuts_on_an_idle_server():
     rig = Rig(SumBackend(), default_deadline_s=0.1)
-    ticket = rig.submit(Job([[1]], 1023))
+    group = rig.submit(Job([[1]], 1023))
     rig.backend.step_s *= 100
-    assert len(rig.run().tokens(ticket)) == 1023
+    assert len(rig.run().tokens(group)) == 1023
 
 
 def test_the_default_deadline_bounds_the_wait_on_a_busy_server():

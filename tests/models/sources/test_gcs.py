@@ -12,7 +12,7 @@ from gpt2run.backend.native.build import build_ops
 from gpt2run.errors import UserError
 from gpt2run.host import machine
 from gpt2run.models.formats.checkpoint import open_checkpoint
-from gpt2run.models.memory import Room
+from gpt2run.models.memory import MemoryBudget
 from gpt2run.models.sources import bucket, gcs
 from gpt2run.prepare import prepare
 from gpt2run.runner.load import load
@@ -303,6 +303,6 @@ def test_a_served_download_is_freed_once_it_is_loaded(storage, tiny_model, tmp_p
 
 def test_on_cloud_run_a_download_must_fit_the_memory(storage, monkeypatch):
     monkeypatch.setenv("K_SERVICE", "gpt2")
-    monkeypatch.setattr(machine, "memory_limit", lambda: Room.on_host(0, 1).taken + 1000)
+    monkeypatch.setattr(machine, "memory_limit", lambda: MemoryBudget.on_host(0, 1).taken + 1000)
     with pytest.raises(UserError, match=r"files live in memory, so gs://models/run1\.tar needs"):
         load(load_settings(model=ARCHIVE))

@@ -15,7 +15,7 @@ from gpt2run.backend.gpt2 import residual_stream
 from gpt2run.backend.native.build import NativeUnavailable, build_ops, is_x86
 from gpt2run.host.tensorflow_import import tf
 from gpt2run.models.bundle.reader import Bundle
-from gpt2run.models.memory import slot_bytes
+from gpt2run.models.memory import context_bytes
 from gpt2run.models.shape import Floats
 
 # Fastest first, each with the prompt tokens that a step takes. More would read a prompt sooner and
@@ -59,8 +59,8 @@ def _open(library: Path) -> tuple[Any, ctypes.CDLL]:
 class NativeBackend(SessionBackend):
     def __init__(self, bundle: Bundle, slots: int, kernels: Kernels, threads: int) -> None:
         self.prefill_chunk = PREFILL_CHUNKS[kernels.name]
-        self._slot_bytes = slot_bytes(bundle.shape, "int8")
-        self._cache = mmap.mmap(-1, slots * self._slot_bytes, flags=mmap.MAP_PRIVATE)
+        self._context_bytes = context_bytes(bundle.shape, "int8")
+        self._cache = mmap.mmap(-1, slots * self._context_bytes, flags=mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # one huge page would commit many heads' windows
             with contextlib.suppress(OSError):
                 self._cache.madvise(mmap.MADV_NOHUGEPAGE)
@@ -69,7 +69,7 @@ class NativeBackend(SessionBackend):
             feeds = Batch(*map(tf.compat.v1.placeholder, types))
             cache = np.frombuffer(self._cache, np.uint8).reshape(slots, bundle.shape.n_layer, -1)
             ops = _Native(bundle, feeds, cache, kernels, threads)
-            picked = tf.gather(residual_stream(ops, bundle.shape.n_layer), feeds.picks)
+            picked = tf.gather(residual_stream(ops, bundle.shape.n_layer), feeds.logit_rows)
             logits = ops.linear(picked, "head", norm="head_norm")
             tokens = ops.sample(logits)
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, intra_op_parallelism_threads=1)
@@ -84,7 +84,7 @@ class NativeBackend(SessionBackend):
         return tokens.tolist(), logits[:, : self.n_vocab] + logits[:, self.n_vocab, None]
 
     def release(self, slot: int) -> None:
-        self._cache.madvise(mmap.MADV_DONTNEED, slot * self._slot_bytes, self._slot_bytes)
+        self._cache.madvise(mmap.MADV_DONTNEED, slot * self._context_bytes, self._context_bytes)
 
     def close(self) -> None:
         super().close()
@@ -108,7 +108,7 @@ class _Native:
             file=self._bundle.file.fileno(),
             width=self._shape.n_embd,
             vocabulary=self._shape.n_vocab,
-            window=self._shape.n_ctx,
+            n_ctx=self._shape.n_ctx,
             tokens_at=self._bundle.places["wte"].offset,
             positions_at=self._bundle.places["wpe"].offset,
         )
@@ -141,14 +141,14 @@ class _Native:
             slots=len(self._cache),
             heads=self._shape.n_head,
             head_size=self._shape.head_size,
-            window=self._shape.n_ctx,
+            n_ctx=self._shape.n_ctx,
             **self._machine,
         )
 
     def sample(self, logits: Tensor) -> Tensor:
-        draws, nudges = self._feeds.draws, self._feeds.nudges
+        draws, adjustments = self._feeds.draws, self._feeds.adjustments
         return self._ops.gpt_sample(
-            logits, draws, nudges, vocabulary=self._shape.n_vocab, **self._machine
+            logits, draws, adjustments, vocabulary=self._shape.n_vocab, **self._machine
         )
 
     def _address(self, name: str) -> int:

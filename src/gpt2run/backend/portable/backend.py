@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gpt2run.backend.base import SessionBackend, Tensor
 from gpt2run.backend.batch import Batch, pack
 from gpt2run.backend.portable import sampling
-from gpt2run.backend.portable.graph import Grid, Model
+from gpt2run.backend.portable.graph import Grid, Variables
 from gpt2run.engine.types import Draw, Span
 from gpt2run.errors import UserError
 from gpt2run.host.tensorflow_import import tf
@@ -46,7 +46,7 @@ class PortableBackend(SessionBackend):
         self._sequences = _buckets(1, slots)
         self._lengths = _buckets(min(16, self.prefill_chunk), self.prefill_chunk, factor=8)
         self._columns = _buckets(min(256, shape.n_ctx), shape.n_ctx)
-        self._picks = sorted({*self._sequences, *self._lengths})
+        self._logit_rows = sorted({*self._sequences, *self._lengths})
         self._depths = _buckets(min(64, shape.n_vocab), shape.n_vocab, factor=shape.n_vocab)
 
         with (
@@ -76,44 +76,44 @@ class PortableBackend(SessionBackend):
             )
 
         grid = Grid(feed(tf.int32, None, None), feed(tf.int32, None, 3), feed(tf.int32, None))
-        picks, ranks = feed(tf.int32, None), feed(tf.float32, None)
-        draws, nudges = feed(tf.float32, None, 5), feed(tf.float32, None, 4)
+        logit_rows, ranks = feed(tf.int32, None), feed(tf.float32, None)
+        draws, adjustments = feed(tf.float32, None, 5), feed(tf.float32, None, 4)
         self.hidden = compiled(self.model.hidden)
-        logits = compiled(self.model.logits)(tf.gather(self.hidden(grid), picks))
-        tokens = compiled(sampling.sample)(sampling.nudge(logits, nudges), draws, ranks)
-        return [*grid, picks, draws, nudges, ranks], tokens, logits
+        logits = compiled(self.model.logits)(tf.gather(self.hidden(grid), logit_rows))
+        tokens = compiled(sampling.sample)(sampling.adjust(logits, adjustments), draws, ranks)
+        return [*grid, logit_rows, draws, adjustments, ranks], tokens, logits
 
     def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], Floats | None]:
         """One run advances every sequence that is generating, and one each prompt's chunk."""
         # Every pick gets a draw here; those that had none are greedy and then dropped.
         drawn = batch.draws[:, 0].astype(int)
-        draws = np.tile(np.array(Draw(0, 0, 1, 0, 0), np.float32), (len(batch.picks), 1))
+        draws = np.tile(np.array(Draw(0, 0, 1, 0, 0), np.float32), (len(batch.logit_rows), 1))
         draws[drawn] = np.minimum(batch.draws[:, 1:], np.finfo(np.float32).max)
-        nudged = drawn[batch.nudges[:, 0].astype(int)]
-        tokens = np.zeros(len(batch.picks), int)
+        adjusted = drawn[batch.adjustments[:, 0].astype(int)]
+        tokens = np.zeros(len(batch.logit_rows), int)
         logits = np.empty((len(tokens), self.n_vocab), np.float32) if with_logits else None
 
         for spans, rows in _groups(batch.spans):
-            picks = np.flatnonzero(np.isin(batch.picks, rows))
-            own = np.isin(nudged, picks)
-            nudges = batch.nudges[own].astype(np.float32)
-            nudges[:, 0] = np.searchsorted(picks, nudged[own])
+            logit_rows = np.flatnonzero(np.isin(batch.logit_rows, rows))
+            own = np.isin(adjusted, logit_rows)
+            adjustments = batch.adjustments[own].astype(np.float32)
+            adjustments[:, 0] = np.searchsorted(logit_rows, adjusted[own])
             grid = self.grid(batch.tokens[rows].reshape(len(spans), -1), spans)
-            count = self._rows(self._picks, max(1, len(picks)))
+            count = self._rows(self._logit_rows, max(1, len(logit_rows)))
             feeds = (
                 *grid,
-                _pad(np.searchsorted(rows, batch.picks[picks]).astype(np.int32), count),
-                _pad(draws[picks], count),
-                nudges,
-                np.arange(self._depth(draws[picks]), dtype=np.float32),
+                _pad(np.searchsorted(rows, batch.logit_rows[logit_rows]).astype(np.int32), count),
+                _pad(draws[logit_rows], count),
+                adjustments,
+                np.arange(self._depth(draws[logit_rows]), dtype=np.float32),
             )
             try:
                 results = (self._tokens_and_logits if with_logits else self._tokens)(*feeds)
             except tf.errors.ResourceExhaustedError:
                 raise UserError(OUT_OF_GPU_MEMORY) from None
-            tokens[picks] = results[0][: len(picks)]
+            tokens[logit_rows] = results[0][: len(logit_rows)]
             if logits is not None:
-                logits[picks] = results[1][: len(picks)]
+                logits[logit_rows] = results[1][: len(logit_rows)]
         return tokens[drawn].tolist(), logits
 
     def release(self, slot: int) -> None:
@@ -138,7 +138,7 @@ class PortableBackend(SessionBackend):
             return
         for count, reach in itertools.product(self._sequences, self._columns):
             self.step([Span(slot, reach - 1, [0]) for slot in range(count)])
-        for count, depth in itertools.product(self._picks, self._depths):
+        for count, depth in itertools.product(self._logit_rows, self._depths):
             draw = Draw(1.0, 0, 1.0 if depth < self.n_vocab else 0.5, 0.0, 0.5)
             if count in self._sequences:
                 self.run(pack([Span(slot, 0, [0], draw) for slot in range(count)]), False)
@@ -161,7 +161,7 @@ class PortableBackend(SessionBackend):
         return next(bucket for bucket in buckets if bucket >= size) if self._xla else size
 
 
-def _declare(bundle: Bundle, slots: int, dtype: str) -> tuple[Model, dict[str, Tensor]]:
+def _declare(bundle: Bundle, slots: int, dtype: str) -> tuple[Variables, dict[str, Tensor]]:
     """The variables, and the placeholder that each weight is filled from."""
     shape = bundle.shape
     values = {
@@ -175,7 +175,7 @@ def _declare(bundle: Bundle, slots: int, dtype: str) -> tuple[Model, dict[str, T
         return tf.Variable(empty, trainable=False)
 
     weights = {name: tf.Variable(value, trainable=False) for name, value in values.items()}
-    return Model(shape, weights, [(cache(), cache()) for _ in range(shape.n_layer)]), values
+    return Variables(shape, weights, [(cache(), cache()) for _ in range(shape.n_layer)]), values
 
 
 def _config(placement: Placement) -> Any:

@@ -21,7 +21,7 @@ class Grid(NamedTuple):
     columns: Tensor  # 0, 1, ... as far as any sequence reaches
 
 
-class Model(NamedTuple):
+class Variables(NamedTuple):
     shape: Shape
     weights: dict[str, Tensor]  # variables, by name
     # For each layer, keys and values [slots * heads * n_ctx + 1, head size]. Padding writes to the
@@ -51,7 +51,7 @@ class Model(NamedTuple):
 
 
 class _Portable:
-    def __init__(self, model: Model, grid: Grid) -> None:
+    def __init__(self, model: Variables, grid: Grid) -> None:
         self._model, self._shape, self._tokens = model, model.shape, grid.tokens
         shape = model.shape
         slot, start, count = (column[:, None] for column in tf.unstack(grid.spans, 3, axis=1))

@@ -4,10 +4,10 @@ from gpt2run.backend.base import Tensor
 from gpt2run.host.tensorflow_import import tf
 
 
-def nudge(logits: Tensor, nudges: Tensor) -> Tensor:
-    """Applies [nudges, (row, token, repetition penalty, addend)] to [rows, n_vocab]."""
-    at = tf.cast(nudges[:, :2], tf.int64)
-    penalty, addend = tf.unstack(tf.cast(nudges[:, 2:], tf.float32), 2, axis=1)
+def adjust(logits: Tensor, adjustments: Tensor) -> Tensor:
+    """Applies [adjustments, (row, token, repetition penalty, addend)] to [rows, n_vocab]."""
+    at = tf.cast(adjustments[:, :2], tf.int64)
+    penalty, addend = tf.unstack(tf.cast(adjustments[:, 2:], tf.float32), 2, axis=1)
     old = tf.gather_nd(logits, at)
     new = tf.where(old > 0, old / penalty, old * penalty) + addend
     return tf.tensor_scatter_nd_update(logits, at, new)

@@ -61,7 +61,7 @@ class CardUsage:
     slices: list[Slice]
 
 
-class Usage(NamedTuple):
+class GpuUsage(NamedTuple):
     slice_usage: float | None  # of the slices that are held, weighted by their size
     card_usage: float | None  # in whole cards
     memory_mib: float | None
@@ -133,7 +133,7 @@ def _reading(device: Device, metric: str) -> Reading:
     return Reading(value, dict.fromkeys(device.pods, 0) if value == 0 else {})
 
 
-def by_pod(cards: Sequence[CardUsage]) -> dict[Pod, Usage]:
+def by_pod(cards: Sequence[CardUsage]) -> dict[Pod, GpuUsage]:
     held: dict[Pod, list[tuple[Slice, list[Pod]]]] = {}
     for each in _slices(cards):
         for pod in each.pods:
@@ -141,7 +141,7 @@ def by_pod(cards: Sequence[CardUsage]) -> dict[Pod, Usage]:
     return {pod: _usage(held[pod]) for pod in sorted(held)}
 
 
-def by_namespace(cards: Sequence[CardUsage]) -> dict[str, Usage]:
+def by_namespace(cards: Sequence[CardUsage]) -> dict[str, GpuUsage]:
     """A shared card's usage is known here if all its pods are in the one namespace."""
     held: dict[str, list[tuple[Slice, list[Pod]]]] = {}
     for each in _slices(cards):
@@ -160,12 +160,12 @@ def total(values: Iterable[float | None]) -> float | None:
     return None if None in listed else sum(value or 0 for value in listed)
 
 
-def _usage(held: list[tuple[Slice, list[Pod]]]) -> Usage:
+def _usage(held: list[tuple[Slice, list[Pod]]]) -> GpuUsage:
     busy = [each.busy.of(pods, each.pods) for each, pods in held]
     sizes = [each.size for each, _ in held]
     cards, size = total(map(_times, busy, sizes)), total(sizes)
     seats = [seat for each, pods in held for seat in each.seats if seat.holder in pods]
-    return Usage(
+    return GpuUsage(
         busy[0] if len(held) == 1 else _times(cards, 1 / size if size else None),
         cards,
         total(each.memory_mib.of(pods, each.pods) for each, pods in held),

@@ -5,7 +5,7 @@ from gpt2run.cloud.manifests.service import (
     REQUEST_TIMEOUT_S,
     Gpu,
     Manifest,
-    Service,
+    ServiceSpec,
     probe,
     serving_manifest,
 )
@@ -16,7 +16,7 @@ MEMORY_GIB = {1: (1, 4), 2: (1, 8), 4: (2, 16), 6: (4, 24), 8: (4, 32)}
 MOST_CONCURRENCY = 1000
 
 
-def manifest(service: Service, account: str = "ACCOUNT") -> Manifest:
+def manifest(service: ServiceSpec, account: str = "ACCOUNT") -> Manifest:
     """For `gcloud run services replace`. `account` is the address that the service runs as."""
     _require_possible(service)
     annotations = {
@@ -40,7 +40,7 @@ def manifest(service: Service, account: str = "ACCOUNT") -> Manifest:
     return serving_manifest({"name": service.name}, annotations, spec)
 
 
-def deploy_command(service: Service, region: str, account: str) -> list[str]:
+def deploy_command(service: ServiceSpec, region: str, account: str) -> list[str]:
     """Unlike a manifest, it keeps what it does not name: keys, billing and who may call."""
     _require_possible(service)
     options = {
@@ -85,7 +85,7 @@ def _dictionary(entries: Manifest) -> str:
     return ("" if delimiter == "," else f"^{delimiter}^") + delimiter.join(pairs)
 
 
-def _require_possible(service: Service) -> None:
+def _require_possible(service: ServiceSpec) -> None:
     least, most = MEMORY_GIB.get(service.cpu, (1, 0))
     if not least <= service.memory_gib <= most:
         pairs = ", ".join(f"{cpu} with {a} to {b}" for cpu, (a, b) in MEMORY_GIB.items())

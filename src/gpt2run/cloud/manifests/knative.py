@@ -5,7 +5,7 @@ from gpt2run.cloud.manifests.service import (
     REQUEST_TIMEOUT_S,
     Gpu,
     Manifest,
-    Service,
+    ServiceSpec,
     probe,
     serving_manifest,
 )
@@ -15,7 +15,7 @@ from gpt2run.settings import variable
 MOST_BATCH = 500  # containerConcurrency, which is twice the batch, stops at 1000
 
 
-def manifest(service: Service) -> Manifest:
+def manifest(service: ServiceSpec) -> Manifest:
     """For `kubectl apply`. The service is cluster-local; deploy/gke.sh publishes it."""
     if not 1 <= service.max_batch <= MOST_BATCH:
         raise UserError(f"on Knative, max-batch is 1 to {MOST_BATCH}; got {service.max_batch}")
@@ -43,7 +43,7 @@ def manifest(service: Service) -> Manifest:
     return serving_manifest({"name": service.name, "labels": labels}, annotations, spec)
 
 
-def _container(service: Service) -> Manifest:
+def _container(service: ServiceSpec) -> Manifest:
     memory = f"{service.memory_gib}Gi"
     container = service.container()
     if "api_keys" not in service.settings:

@@ -7,19 +7,19 @@ from pathlib import Path
 import yaml
 
 from gpt2run.cloud.manifests import cloud_run, knative
-from gpt2run.cloud.manifests.service import Gpu, Manifest, Service
+from gpt2run.cloud.manifests.service import Gpu, Manifest, ServiceSpec
 from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.memory import DEFAULT_MAX_BATCH, Room, resident_bytes, slot_bytes
+from gpt2run.models.memory import DEFAULT_MAX_BATCH, MemoryBudget, context_bytes, resident_bytes
 from gpt2run.models.shape import Shape
 
 HEADROOM = 1.1
 
-CPU_124M = Service(cpu=2, memory_gib=2, max_batch=DEFAULT_MAX_BATCH, max_instances=3)
+CPU_124M = ServiceSpec(cpu=2, memory_gib=2, max_batch=DEFAULT_MAX_BATCH, max_instances=3)
 CPU_355M = replace(CPU_124M, memory_gib=3)
 # A project's first quota on Cloud Run is three L4s.
-L4 = Service(cpu=4, memory_gib=16, max_batch=32, max_instances=3, gpu=Gpu())
-GKE = Service(cpu=2, memory_gib=8, max_batch=32, max_instances=2, gpu=Gpu())
-_SHARE = Service(cpu=1, memory_gib=6, max_batch=16, max_instances=4)
+L4 = ServiceSpec(cpu=4, memory_gib=16, max_batch=32, max_instances=3, gpu=Gpu())
+GKE = ServiceSpec(cpu=2, memory_gib=8, max_batch=32, max_instances=2, gpu=Gpu())
+_SHARE = ServiceSpec(cpu=1, memory_gib=6, max_batch=16, max_instances=4)
 # Nothing else keeps four containers from each other's part of an L4's 24 GB.
 _QUARTER = replace(_SHARE, settings={"gpu_memory": "5GiB"})
 TIME_SHARING = replace(_QUARTER, gpu=Gpu(sharing="time-sharing", clients=4))
@@ -27,12 +27,12 @@ MPS = replace(_QUARTER, gpu=Gpu(sharing="mps", clients=4))
 MIG = replace(_SHARE, max_instances=7, gpu=Gpu("nvidia-tesla-a100", partition="1g.5gb"))
 
 
-def cpu_service(shape: Shape, precision: Precision) -> Service:
+def cpu_service(shape: Shape, precision: Precision) -> ServiceSpec:
     """The smallest Cloud Run instance, from 2 vCPUs up, that holds a batch of full windows."""
     needed = (
-        Room.on_host(0, workers=1).taken
+        MemoryBudget.on_host(0, workers=1).taken
         + resident_bytes(shape, precision)
-        + DEFAULT_MAX_BATCH * slot_bytes(shape, precision)
+        + DEFAULT_MAX_BATCH * context_bytes(shape, precision)
     )
     gib = max(CPU_124M.memory_gib, math.ceil(needed * HEADROOM / 2**30))
     fitting = (cpu for cpu, (_, most) in cloud_run.MEMORY_GIB.items() if cpu > 1 and gib <= most)

@@ -33,7 +33,7 @@ class Gpu:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Service:
+class ServiceSpec:
     name: str = "gpt2run"
     image: str = "IMAGE"
     cpu: int

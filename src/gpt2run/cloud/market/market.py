@@ -10,13 +10,20 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpt2run.cloud.market.tables import FORMAT_VERSION, Card, Hardware, Hourly, Machine, Prices
+from gpt2run.cloud.market.tables import (
+    FORMAT_VERSION,
+    CardSpec,
+    HardwareTable,
+    Hourly,
+    Machine,
+    Prices,
+)
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.models.files import read_text
 
 HOURS_A_MONTH = 730
-Tables = TypeVar("Tables", Prices, Hardware)
+Tables = TypeVar("Tables", Prices, HardwareTable)
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Origin:
 @dataclass(frozen=True)
 class Market:
     prices: Prices
-    hardware: Hardware
+    hardware: HardwareTable
     prices_origin: Origin
     hardware_origin: Origin
     spot: bool
@@ -113,7 +120,7 @@ def load_market(
     today: datetime.date | None = None,
 ) -> Market:
     prices, prices_origin = _load(Prices, "prices", prices_path)
-    hardware, hardware_origin = _load(Hardware, "hardware", hardware_path)
+    hardware, hardware_origin = _load(HardwareTable, "hardware", hardware_path)
     named = [machine.card for machine in hardware.machines.values() if machine.card]
     attached = [name for name, card in hardware.cards.items() if card.attached]
     for path, kind, names, known in (
@@ -134,7 +141,7 @@ def _load(kind: type[Tables], name: str, path: Path | None) -> tuple[Tables, Ori
     shipped = tomllib.loads((files("gpt2run.cloud.market") / "data" / f"{name}.toml").read_text())
     own = _read_override(path, name) if path else {}
     fields = _merged(shipped, own)
-    entries = (Hourly, Hourly) if kind is Prices else (Machine, Card)
+    entries = (Hourly, Hourly) if kind is Prices else (Machine, CardSpec)
     # One at a time first, because msgspec's messages leave out a dictionary's keys.
     for section, entry in zip(("machines", "cards"), entries, strict=True):
         if isinstance(fields[section], dict):

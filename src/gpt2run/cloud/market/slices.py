@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpt2run.cloud.market.tables import Card
+from gpt2run.cloud.market.tables import CardSpec
 
 PRICE_UNITS = 10_000  # hourly charges are whole hundredths of a cent
 
@@ -19,16 +19,16 @@ class Profile(NamedTuple):
         match = re.search(r"([1-9])g\.([1-9][0-9]{0,3})gb", name)
         return cls(match[0], int(match[1]), int(match[2])) if match else None
 
-    def count_on(self, card: Card) -> int:
+    def count_on(self, card: CardSpec) -> int:
         return min(card.compute_units // self.compute, card.memory_gb // self.memory_gb)
 
 
-def profiles_of(card: Card) -> list[Profile]:
+def profiles_of(card: CardSpec) -> list[Profile]:
     parsed = map(Profile.parse, card.profiles)
     return [profile for profile in parsed if profile and profile.count_on(card)]
 
 
-def stranded(card: Card, slices: Sequence[Profile]) -> tuple[int, int]:
+def stranded(card: CardSpec, slices: Sequence[Profile]) -> tuple[int, int]:
     """The compute units and the gigabytes that are in none of these slices."""
     return (
         card.compute_units - sum(each.compute for each in slices),
@@ -36,7 +36,7 @@ def stranded(card: Card, slices: Sequence[Profile]) -> tuple[int, int]:
     )
 
 
-def vacancies(card: Card, slices: Sequence[Profile]) -> list[Profile]:
+def vacancies(card: CardSpec, slices: Sequence[Profile]) -> list[Profile]:
     """The slices that would still fit: more of the same, or else of the card's smallest."""
     fillers = slices[:1] if len(set(slices)) == 1 else profiles_of(card)[:1]
     compute, memory_gb = stranded(card, slices)

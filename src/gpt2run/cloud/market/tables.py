@@ -68,7 +68,7 @@ class GpuSpeeds(Table, frozen=True):
     host_gb: Amount
 
 
-class Start(Table, frozen=True):
+class ColdStart(Table, frozen=True):
     process_s: Pair
     weights_mb_per_s: Pair
     gpu_compile_s: Pair
@@ -97,7 +97,7 @@ class Machine(Table, frozen=True):
     card: str | None = None  # None takes any card that is attached
 
 
-class Card(Table, frozen=True):
+class CardSpec(Table, frozen=True):
     title: str
     words: Annotated[list[str], Meta(min_length=1)]
     memory_gb: Count
@@ -111,13 +111,13 @@ class Card(Table, frozen=True):
     successor: str | None = None
 
 
-class Hardware(Table, frozen=True):
+class HardwareTable(Table, frozen=True):
     version: Literal[1]
     date: datetime.date
     cpu: CpuSpeeds
     gpu: GpuSpeeds
-    start: Start
+    start: ColdStart
     cloud_run: CloudRunLimits
     gke: GkeLimits
     machines: dict[str, Machine]
-    cards: dict[str, Card]
+    cards: dict[str, CardSpec]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import yaml
 
 from gpt2run.cloud.manifests import cloud_run, knative
-from gpt2run.cloud.manifests.service import REQUEST_TIMEOUT_S, Manifest, Service
+from gpt2run.cloud.manifests.service import REQUEST_TIMEOUT_S, Manifest, ServiceSpec
 from gpt2run.cloud.plan.quotes import Quote
 from gpt2run.console.wording import rate
 from gpt2run.settings import Settings
@@ -25,7 +25,7 @@ class Names:
     zone: str = "ZONE"
 
 
-def service_of(quote: Quote, names: Names) -> Service:
+def service_of(quote: Quote, names: Names) -> ServiceSpec:
     offer = quote.offer
     assert quote.nodes
     settings = dict(offer.service.settings)

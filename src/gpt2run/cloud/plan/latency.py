@@ -11,7 +11,7 @@ from gpt2run.cloud.plan.speed import Speed
 from gpt2run.engine.admission.costs import StepCost, work_of
 from gpt2run.engine.residency import Residency
 from gpt2run.engine.scheduler import Scheduler
-from gpt2run.engine.sequence import Ticket
+from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Job, ModelCard
 from gpt2run.loadtest.results import Percentiles
 from gpt2run.loadtest.traffic import poisson
@@ -55,7 +55,7 @@ def simulate(container: Container, arrivals: Iterable[float], follow_ups: int = 
             now = max(now, due[0])
         # The scheduler looks at all that wait in every round, so only a batch of them is shown it.
         while due and due[0] <= now and len(scheduler.waiting) < max_batch:
-            scheduler.add(Ticket(job, model, due.popleft()))
+            scheduler.add(SequenceGroup(job, model, due.popleft()))
             now += speed.request_s
         fed = scheduler.plan().steps[model.name]
         rounds = min([each.prompt_left // count or each.tokens_left for each, count in fed])
@@ -68,11 +68,11 @@ def simulate(container: Container, arrivals: Iterable[float], follow_ups: int = 
         now += rounds * round_s
         for sequence, count in fed:
             if sequence.prompt_left == rounds * count:
-                first_tokens.append(now - sequence.ticket.arrived_at)
+                first_tokens.append(now - sequence.group.arrived_at)
             sequence.advance(rounds * count)
             if sequence.spent:
                 scheduler.remove(sequence)
-                latencies.append(now - sequence.ticket.arrived_at)
+                latencies.append(now - sequence.group.arrived_at)
                 if len(latencies) <= follow_ups:
                     due.append(now)
     return Run(now, latencies, first_tokens)

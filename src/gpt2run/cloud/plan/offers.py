@@ -7,16 +7,16 @@ from typing import Literal, NamedTuple, get_args
 
 from gpt2run.cloud.manifests import presets
 from gpt2run.cloud.manifests.cloud_run import MEMORY_GIB
-from gpt2run.cloud.manifests.service import Gpu, Service
+from gpt2run.cloud.manifests.service import Gpu, ServiceSpec
 from gpt2run.cloud.market.market import Market
 from gpt2run.cloud.market.slices import Profile, profiles_of
 from gpt2run.cloud.plan.calibrate import Calibration
 from gpt2run.cloud.plan.latency import Lengths
-from gpt2run.cloud.plan.sizes import Model
+from gpt2run.cloud.plan.sizes import PlannedModel
 from gpt2run.cloud.plan.speed import Speed, Speeds, cpu_speeds, gpu_speeds
 from gpt2run.console.wording import size_text
 from gpt2run.models.bundle.layout import Precision, weights_bytes
-from gpt2run.models.memory import GPU_WORKSPACE_BYTES, Room, resident_bytes, slot_bytes
+from gpt2run.models.memory import GPU_WORKSPACE_BYTES, MemoryBudget, context_bytes, resident_bytes
 
 Kind = Literal["cloud-run-cpu", "cloud-run-l4", "gke", "gke-time-sharing", "gke-mps", "gke-mig"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -24,7 +24,7 @@ Sharing = Literal["time-sharing", "mps"]
 # Of those that cost the same, the first is taken.
 CPU_BATCHES, GPU_BATCHES, CLIENTS = (16, 8, 4, 32), (32, 64), (2, 4)
 GIB = 2**30
-HOST_BYTES = Room.on_host(0, workers=1).taken
+HOST_BYTES = MemoryBudget.on_host(0, workers=1).taken
 
 
 class RuledOut(NamedTuple):
@@ -38,7 +38,7 @@ class Offer:
     kind: Kind
     hardware: str  # offers that differ only in their settings share this
     machine: str
-    service: Service
+    service: ServiceSpec
     precision: Precision
     speeds: Speeds  # of a container whose neighbours are all busy
     unshared: Speed  # the best that it can do when they are idle
@@ -49,9 +49,9 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Shop:
+class OfferSearch:
     market: Market
-    model: Model
+    model: PlannedModel
     lengths: Lengths
     calibrations: Sequence[Calibration] = ()
     concurrency: int | None = None  # these two are searched for unless they are given
@@ -99,7 +99,7 @@ class Shop:
             precision = measured.server.precision if measured else self.model.precision(gpu=False)
             fixed, slot = (
                 HOST_BYTES + resident_bytes(shape, precision),
-                slot_bytes(shape, precision),
+                context_bytes(shape, precision),
             )
             fits = int((most_gib * GIB / presets.HEADROOM - fixed) // slot)
             if fits < self._least_batch:
@@ -117,7 +117,9 @@ class Shop:
                     kind="cloud-run-cpu",
                     hardware=title,
                     machine=title,
-                    service=Service(cpu=vcpus, memory_gib=gib, max_batch=batch, max_instances=1),
+                    service=ServiceSpec(
+                        cpu=vcpus, memory_gib=gib, max_batch=batch, max_instances=1
+                    ),
                     precision=precision,
                     speeds=speeds,
                     unshared=speeds.fast,
@@ -163,7 +165,7 @@ class Shop:
             else:
                 yield replace(offer, node_hour=host[0], machine=host[1], billing="node")
 
-    def _on_card(self, kind: Kind, service: Service) -> Iterator[Offer | RuledOut]:
+    def _on_card(self, kind: Kind, service: ServiceSpec) -> Iterator[Offer | RuledOut]:
         """The containers that fit the card's memory. Their machine is still to be chosen."""
         gpu, tables, shape = service.gpu, self.market.hardware, self.model.shape
         assert gpu
@@ -176,7 +178,7 @@ class Shop:
         cap = int(usable / gpu.clients - tables.gpu.context_gb * 1e9)
         cap -= cap % 2**28
         fixed = GPU_WORKSPACE_BYTES + resident_bytes(shape, precision)
-        slot = slot_bytes(shape, precision)
+        slot = context_bytes(shape, precision)
         if (needed := fixed + self._least_batch * slot) > cap:
             reason = f"it needs {size_text(needed)} of GPU memory, and has "
             yield RuledOut(kind, title, reason + size_text(max(0, cap)))

@@ -19,7 +19,7 @@ _BILLING = {"request": "billed by request", "instance": "billed by instance"}
 def as_text(plan: Plan) -> str:
     demand, ranked = plan.demand, list(enumerate(plan.ranked, 1))
     question = (
-        f"{plan.shop.model.name} at {rate(demand.rps)} for {demand.busy_hours:g} "
+        f"{plan.search.model.name} at {rate(demand.rps)} for {demand.busy_hours:g} "
         f"hours a day, {demand.lengths.prompt_tokens} prompt tokens and "
         f"{demand.lengths.new_tokens} new, p95 within {demand.p95_s:g} s."
     )
@@ -48,7 +48,7 @@ def as_text(plan: Plan) -> str:
         paragraph(f"{_verdict(plan)} {_break_even_text(plan, plan.break_even())}"),
         _ruled_out(plan),
         "\n".join(paragraph(note, "- ", "  ") for note in [*_sources(plan), *notes(plan)]),
-        paragraph(plan.shop.market.dates()),
+        paragraph(plan.search.market.dates()),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -140,8 +140,8 @@ def _sources(plan: Plan) -> list[str]:
 
 
 def notes(plan: Plan) -> list[str]:
-    market, found = plan.shop.market, []
-    for each in plan.shop.calibrations:
+    market, found = plan.search.market, []
+    for each in plan.search.calibrations:
         if not each.card:
             found.append(f"Cloud Run's vCPUs are taken to be as fast as those of {each.files}.")
         if each.misfit > POOR_FIT:
@@ -169,7 +169,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     demand, break_even = plan.demand, plan.break_even()
     return {
         "version": JSON_VERSION,
-        "model": {"name": plan.shop.model.name, "parameters": plan.shop.model.shape.parameters},
+        "model": {"name": plan.search.model.name, "parameters": plan.search.model.shape.parameters},
         "load": {
             "rps": demand.rps,
             **demand.lengths._asdict(),
@@ -180,7 +180,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "gpu_pays_from": break_even and break_even._asdict() | {"basis": "estimated"},
         "ruled_out": [each._asdict() for each in plan.ruled_out],
         "notes": notes(plan),
-        **plan.shop.market.as_json(),
+        **plan.search.market.as_json(),
     }
 
 
@@ -230,7 +230,7 @@ def plot(plan: Plan, path: Path) -> None:
             xscale="log", yscale="log", xlabel="Requests a second", ylabel="US dollars a month"
         )
         axes.set_title(
-            f"{plan.shop.model.name}, {plan.demand.lengths.new_tokens} tokens, p95 within "
-            f"{plan.demand.p95_s:g} s; prices of {plan.shop.market.prices.date}"
+            f"{plan.search.model.name}, {plan.demand.lengths.new_tokens} tokens, p95 within "
+            f"{plan.demand.p95_s:g} s; prices of {plan.search.market.prices.date}"
         )
         axes.legend(fontsize="small")

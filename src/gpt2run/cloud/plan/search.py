@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpt2run.cloud.plan.latency import alone_s
-from gpt2run.cloud.plan.offers import KINDS, Kind, Offer, RuledOut, Shop
+from gpt2run.cloud.plan.offers import KINDS, Kind, Offer, OfferSearch, RuledOut
 from gpt2run.cloud.plan.quotes import Demand, Quote
 from gpt2run.console.wording import money, round_up, span
 from gpt2run.errors import UserError
@@ -25,7 +25,7 @@ class BreakEven(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    shop: Shop
+    search: OfferSearch
     demand: Demand
     offers: list[Offer]
     ranked: list[Quote]  # the cheapest of each kind
@@ -38,7 +38,9 @@ class Plan:
 
     def cheapest_at(self, rps: float, kinds: Sequence[Kind]) -> Quote | None:
         demand = self.demand._replace(rps=rps)
-        return _cheapest(Quote(o, demand, self.shop.market) for o in self.offers if o.kind in kinds)
+        return _cheapest(
+            Quote(o, demand, self.search.market) for o in self.offers if o.kind in kinds
+        )
 
     def break_even(self) -> BreakEven | None:
         """None unless both a CPU and a GPU can meet the target."""
@@ -59,18 +61,18 @@ class Plan:
 
 
 def make_plan(
-    shop: Shop, demand: Demand, kinds: Sequence[Kind] = KINDS, cards: Sequence[str] = ()
+    search: OfferSearch, demand: Demand, kinds: Sequence[Kind] = KINDS, cards: Sequence[str] = ()
 ) -> Plan:
     """Raises, with the best that can be had, if nothing meets the target."""
-    window = shop.model.shape.n_ctx
+    window = search.model.shape.n_ctx
     if sum(demand.lengths) > window:
         raise UserError(
             f"a prompt of {demand.lengths.prompt_tokens} tokens and {demand.lengths.new_tokens} "
             f"new ones do not fit the model's window of {window}: lower --tokens or --prompt-tokens"
         )
-    everything = list(shop.offers(kinds, cards))
+    everything = list(search.offers(kinds, cards))
     offers = [each for each in everything if isinstance(each, Offer)]
-    quotes = [Quote(offer, demand, shop.market) for offer in offers]
+    quotes = [Quote(offer, demand, search.market) for offer in offers]
     groups: dict[tuple[Kind | None, str], list[Quote]] = {}
     for quote in quotes:
         groups.setdefault((quote.offer.kind, quote.offer.hardware), []).append(quote)
@@ -90,7 +92,7 @@ def make_plan(
         offer, winner = group[0].offer, winners.get(group[0].offer.kind)
         if not winner or winner.offer.hardware != offer.hardware:
             losers.append(RuledOut(offer.kind, offer.hardware, _why_not(group, winner)))
-    return Plan(shop, demand, offers, ranked, losers + ruled_out)
+    return Plan(search, demand, offers, ranked, losers + ruled_out)
 
 
 def _cheapest(quotes: Iterable[Quote]) -> Quote | None:

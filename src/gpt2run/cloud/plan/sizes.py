@@ -15,7 +15,7 @@ from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.folders import expand_home
 from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.bundle.reader import MANIFEST, Manifest, is_bundle, read_manifest
+from gpt2run.models.bundle.reader import MANIFEST, BundleManifest, is_bundle, read_manifest
 from gpt2run.models.files import broken, decode_text, read_json
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import resolve
@@ -44,7 +44,7 @@ _ADVICE = f"give its size instead: {', '.join(SIZES)}"
 
 
 @dataclass(frozen=True)
-class Model:
+class PlannedModel:
     shape: Shape
     stored: Precision | None = None  # a bundle's
 
@@ -60,11 +60,11 @@ class Model:
         return "int8" if self.stored in (None, "int8") else "float32"
 
 
-def find_model(source: str) -> Model:
+def find_model(source: str) -> PlannedModel:
     name = source.strip().lower().removeprefix("openai-community/")
     size = next((size for size, names in _NAMES.items() if name in names), None)
     if size:
-        return Model(SIZES[size])
+        return PlannedModel(SIZES[size])
     try:
         local = bool(name) and any(expand_home(source + e).exists() for e in ("", ".index"))
     except (OSError, RuntimeError, ValueError):
@@ -84,14 +84,14 @@ def find_model(source: str) -> Model:
     folder = path if path.is_dir() else path.parent
     if is_bundle(folder):
         manifest = read_manifest(folder)
-        return Model(manifest.shape, manifest.precision)
+        return PlannedModel(manifest.shape, manifest.precision)
     for config in (folder / name for name in CONFIGS):
         if config.is_file():
             return _from_config(read_json(config, "a model's sizes"), str(config))
     raise UserError(f"{folder} has no hparams.json or config.json; {_ADVICE}")
 
 
-def _from_config(config: dict[str, Any], place: str) -> Model:
+def _from_config(config: dict[str, Any], place: str) -> PlannedModel:
     def first(*keys: str) -> Any:
         return next((config[key] for key in keys if config.get(key) is not None), None)
 
@@ -109,12 +109,12 @@ def _from_config(config: dict[str, Any], place: str) -> Model:
             "end_id": 0,
             "tied": config.get("tie_word_embeddings") is not False,
         }
-        return Model(msgspec.convert(sizes, Shape, strict=False))
+        return PlannedModel(msgspec.convert(sizes, Shape, strict=False))
     except msgspec.ValidationError as error:
         raise UserError(f"{place}: expected GPT-2's sizes, but {error}") from None
 
 
-def _from_archive(path: Path) -> Model:
+def _from_archive(path: Path) -> PlannedModel:
     try:
         found = _configs_in(path)
         for wanted in CONFIGS:
@@ -123,8 +123,8 @@ def _from_archive(path: Path) -> Model:
                 if PurePosixPath(name).name == wanted:
                     fields = dict(json.loads(decode_text(data)))
                     if wanted == MANIFEST:
-                        manifest = msgspec.convert(fields, Manifest)
-                        models.add(Model(manifest.shape, manifest.precision))
+                        manifest = msgspec.convert(fields, BundleManifest)
+                        models.add(PlannedModel(manifest.shape, manifest.precision))
                     else:
                         models.add(_from_config(fields, f"{path}: {excerpt(name)}"))
             if len(models) > 1:

@@ -3,9 +3,9 @@
 from typing import Literal, NamedTuple
 
 from gpt2run.cloud.market.slices import Profile
-from gpt2run.cloud.market.tables import Card, CpuSpeeds, GpuSpeeds
+from gpt2run.cloud.market.tables import CardSpec, CpuSpeeds, GpuSpeeds
 from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.memory import resident_bytes, slot_bytes
+from gpt2run.models.memory import context_bytes, resident_bytes
 from gpt2run.models.shape import Shape
 
 Basis = Literal["measured", "estimated"]
@@ -42,7 +42,7 @@ def step_terms(
         resident_bytes(shape, precision) / bytes_per_s,
         2 * (body + head) / operations_per_s,
         2 * body / operations_per_s,
-        slot_bytes(shape, precision) / shape.n_ctx / bytes_per_s,
+        context_bytes(shape, precision) / shape.n_ctx / bytes_per_s,
         # Attention is in floats, at a quarter of int8's rate.
         4 * shape.n_layer * shape.n_embd * (4 if precision == "int8" else 1) / operations_per_s,
     )
@@ -60,7 +60,11 @@ def cpu_speeds(cpu: CpuSpeeds, shape: Shape, precision: Precision, vcpus: int) -
 
 
 def gpu_speeds(
-    gpu: GpuSpeeds, card: Card, shape: Shape, precision: Precision, profile: Profile | None = None
+    gpu: GpuSpeeds,
+    card: CardSpec,
+    shape: Shape,
+    precision: Precision,
+    profile: Profile | None = None,
 ) -> Speeds:
     """Of a card or a slice that has no busy neighbour."""
     bandwidth = card.gb_per_s * 1e9 * (profile.memory_gb / card.memory_gb if profile else 1)

@@ -15,8 +15,8 @@ LEARNING_RATE = 0.05
 MOST_SURPRISE = 3.0
 # A machine that has just become faster may well slow down again. How long that is remembered, in
 # seconds of work, and the most that it counts for:
-SWING_MEMORY_S = 15.0
-MOST_SWING = 1.5
+SLOWDOWN_MEMORY_S = 15.0
+MOST_SLOWDOWN = 1.5
 
 
 def work_of(spans: Iterable[tuple[float, int]]) -> Work:
@@ -35,7 +35,7 @@ class StepCost:
     def __init__(self, seconds_each: Iterable[float]) -> None:
         self.seconds_each = list(seconds_each)
         self.fastest_s = self.predict(work_of([(0, 1)]))
-        self.swing = 1.0  # how much slower steps were in a recent spell than they are now
+        self.slowdown = 1.0  # how much slower steps were in a recent spell than they are now
 
     def predict(self, work: Work) -> float:
         return float(sum(map(mul, self.seconds_each, work)))
@@ -53,8 +53,8 @@ class StepCost:
             for each, share in zip(self.seconds_each, shares, strict=True)
         ]
         self.fastest_s = min(self.fastest_s, seconds)
-        swing = min(max(1, self.swing * predicted / self.predict(work)), MOST_SWING)
-        self.swing = swing ** math.exp(-seconds / SWING_MEMORY_S)
+        slowdown = min(max(1, self.slowdown * predicted / self.predict(work)), MOST_SLOWDOWN)
+        self.slowdown = slowdown ** math.exp(-seconds / SLOWDOWN_MEMORY_S)
 
 
 def calibrate(

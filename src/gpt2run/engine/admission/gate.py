@@ -7,12 +7,12 @@ from gpt2run.engine.admission.costs import Costs
 from gpt2run.engine.admission.simulator import forecast
 from gpt2run.engine.residency import Residency
 from gpt2run.engine.scheduler import Scheduler
-from gpt2run.engine.sequence import Ticket
+from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Job, ModelCard, Refusal, Refused
 
 # A shared machine's speed drifts, so a busy server promises only what fits with this to spare.
 MARGIN = 1.25
-SWING_MARGIN = 1.1  # over the slowest recent spell, if that is more
+SLOWDOWN_MARGIN = 1.1  # over the slowest recent spell, if that is more
 # The default deadline grows to this many times what a job would take alone.
 DEFAULT_STRETCH = 3
 # After this long without a step, what was learnt may be from a slower spell.
@@ -33,18 +33,18 @@ class Gate:
         if self.closed:
             raise Refused(Refusal("shutting_down", "the server is shutting down", 1))
 
-    def admit(self, job: Job, model: ModelCard, now: float, last_step_at: float) -> Ticket:
-        """The job's ticket, with its deadline set. Raises `Refused` unless it may enter."""
+    def admit(self, job: Job, model: ModelCard, now: float, last_step_at: float) -> SequenceGroup:
+        """The job's group, with its deadline set. Raises `Refused` unless it may enter."""
         self.require_open()
         if problem := self._problem(job, model):
             raise Refused(Refusal("invalid_request", problem))
-        ticket, idle = Ticket(job, model, now), not self._scheduler.has_work
-        alone_s = self._alone_s(ticket)
+        group, idle = SequenceGroup(job, model, now), not self._scheduler.has_work
+        alone_s = self._alone_s(group)
         if job.deadline_s is None:
-            ticket.promised_at = now + max(self._default_deadline_s, DEFAULT_STRETCH * alone_s)
-            ticket.cut_at = math.inf if idle else ticket.promised_at
+            group.promised_at = now + max(self._default_deadline_s, DEFAULT_STRETCH * alone_s)
+            group.cut_at = math.inf if idle else group.promised_at
         else:
-            ticket.promised_at = ticket.cut_at = now + job.deadline_s
+            group.promised_at = group.cut_at = now + job.deadline_s
             # A server that refused everything on an old estimate would never correct it.
             if idle and now - last_step_at > STALE_AFTER_S:
                 alone_s = min(alone_s, job.max_tokens * self._costs.step(model).fastest_s)
@@ -56,8 +56,8 @@ class Gate:
                 raise Refused(Refusal("deadline_impossible", message))
         if not idle:
             self._require_room(job)
-            self._require_time(ticket, now)
-        return ticket
+            self._require_time(group, now)
+        return group
 
     def _problem(self, job: Job, model: ModelCard) -> str | None:
         """Workers validate requests. This is the last check that one cannot break a step."""
@@ -72,11 +72,11 @@ class Gate:
             return f"the prompt and the new tokens must fit the window of {model.n_ctx}"
         return None
 
-    def _alone_s(self, ticket: Ticket) -> float:
+    def _alone_s(self, group: SequenceGroup) -> float:
         alone = Scheduler(self._scheduler.max_batch, Residency())
-        if ticket.model.name in self._scheduler.residency.resident:
-            alone.residency.loaded(ticket.model)
-        alone.add(ticket)
+        if group.model.name in self._scheduler.residency.resident:
+            alone.residency.loaded(group.model)
+        alone.add(group)
         return max(end_s for end_s, _ in forecast(alone.clone(), self._costs))
 
     def _require_room(self, job: Job) -> None:
@@ -89,14 +89,14 @@ class Gate:
             )
             raise Refused(Refusal("overloaded", message, wait_s))
 
-    def _require_time(self, ticket: Ticket, now: float) -> None:
-        if all(each.promised_at == math.inf for each in (ticket, *self._scheduler.tickets())):
+    def _require_time(self, group: SequenceGroup, now: float) -> None:
+        if all(each.promised_at == math.inf for each in (group, *self._scheduler.groups())):
             return
         future = self._scheduler.clone()
-        trial = Ticket(ticket.job, ticket.model, now)
-        trial.promised_at = ticket.promised_at
+        trial = SequenceGroup(group.job, group.model, now)
+        trial.promised_at = group.promised_at
         future.add(trial)
-        margin = max(MARGIN, SWING_MARGIN * self._costs.step(ticket.model).swing)
+        margin = max(MARGIN, SLOWDOWN_MARGIN * self._costs.step(group.model).slowdown)
         for end_s, ending in forecast(future, self._costs):
             late_s = now + margin * end_s - ending.promised_at
             if late_s <= 0 or (ending is not trial and ending.promised_at < now):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from gpt2run.engine.admission.costs import Costs, work_of
 from gpt2run.engine.scheduler import Scheduler
-from gpt2run.engine.sequence import Ticket
+from gpt2run.engine.sequence import SequenceGroup
 
 
-def forecast(scheduler: Scheduler, costs: Costs) -> Iterator[tuple[float, Ticket]]:
+def forecast(scheduler: Scheduler, costs: Costs) -> Iterator[tuple[float, SequenceGroup]]:
     """Seconds from now, and the job, for each sequence's end in order. It uses up `scheduler`.
 
     Every sequence is taken to run to its full length. Rounds that repeat are taken at one stride.
@@ -26,7 +26,7 @@ def forecast(scheduler: Scheduler, costs: Costs) -> Iterator[tuple[float, Ticket
             middle, round_s = (rounds - 1) / 2, 0.0
             for step in steps.values():
                 work = work_of((each.fed + middle * count, count) for each, count in step)
-                round_s += costs.step(step[0][0].ticket.model).predict(work)
+                round_s += costs.step(step[0][0].group.model).predict(work)
             if now + rounds * round_s > loaded_at:
                 rounds = max(1, math.ceil((loaded_at - now) / round_s))
             now += rounds * round_s
@@ -34,7 +34,7 @@ def forecast(scheduler: Scheduler, costs: Costs) -> Iterator[tuple[float, Ticket
                 sequence.advance(rounds * count)
                 if sequence.spent:
                     scheduler.remove(sequence)
-                    yield now, sequence.ticket
+                    yield now, sequence.group
         if residency.loading and (not fed or now >= loaded_at):
             residency.loaded(residency.loading)
             now, loaded_at = max(now, loaded_at), math.inf

@@ -28,7 +28,7 @@ class Checksum(msgspec.Struct, frozen=True):
     crc32c: str
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class BundleManifest(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     precision: Precision
     shape: Shape
@@ -51,7 +51,7 @@ def checksum(path: Path) -> Checksum:
     return Checksum(size, f"{crc:08x}")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> BundleManifest:
     path, expected = folder / MANIFEST, "a bundle's manifest"
     fields = read_json(path, expected)
     version = fields.get("version")
@@ -61,7 +61,7 @@ def read_manifest(folder: Path) -> Manifest:
             "Upgrade gpt2run."
         )
     try:
-        manifest = msgspec.convert(fields, Manifest)
+        manifest = msgspec.convert(fields, BundleManifest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise broken(path, expected, f"something else ({error})") from None
     size = weights_bytes(manifest.shape, manifest.precision)

@@ -22,7 +22,7 @@ from gpt2run.models.bundle.reader import (
     MANIFEST,
     VOCABULARY,
     WEIGHTS,
-    Manifest,
+    BundleManifest,
     checksum,
     is_bundle,
 )
@@ -71,7 +71,7 @@ def staged(out: Path) -> Iterator[Path]:
 
 def write_bundle(
     folder: Path, checkpoint: Checkpoint, precision: Precision, hidden: Floats | None, source: str
-) -> Manifest:
+) -> BundleManifest:
     """Below float32, `hidden` is a sample of the output layer's input."""
     shape = checkpoint.shape
     places = layout(shape, precision)
@@ -94,7 +94,7 @@ def write_bundle(
         file.truncate(weights_bytes(shape, precision))
         _sync(file)
     _write_file(folder / VOCABULARY, vocabulary)
-    manifest = Manifest(
+    manifest = BundleManifest(
         precision=precision,
         shape=shape,
         source=source.encode(errors="replace").decode(),
@@ -106,7 +106,7 @@ def write_bundle(
     return manifest
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: BundleManifest) -> None:
     _write_file(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 

@@ -41,7 +41,7 @@ def api_error(error: Exception) -> ApiError:
 
 def error_response(error: Exception) -> Response:
     failure = api_error(error)
-    g.exchange.outcome = failure.code
+    g.record.outcome = failure.code
     response = jsonify(failure.body())
     response.status_code = failure.status
     response.headers.update(failure.headers)

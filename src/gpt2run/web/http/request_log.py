@@ -21,7 +21,7 @@ _UNRECORDED = ("health", "ready", "metrics")
 
 
 @dataclass
-class Exchange:
+class RequestRecord:
     route: str
     method: str
     trace: dict[str, Any]
@@ -47,15 +47,15 @@ class Exchange:
         )
 
 
-def current() -> Exchange:
-    exchange: Exchange = g.exchange
-    return exchange
+def current() -> RequestRecord:
+    record: RequestRecord = g.record
+    return record
 
 
 def begin() -> None:
     # The rule and not the URL, which is the user's text and may hold a prompt.
     route = request.url_rule.rule if request.url_rule else "unknown"
-    g.exchange = Exchange(route, request.method, trace_fields(dict(request.headers)))
+    g.record = RequestRecord(route, request.method, trace_fields(dict(request.headers)))
     if client := client_socket():
         client.settimeout(WRITE_TIMEOUT_S)
 
@@ -65,8 +65,8 @@ def end(response: Response) -> Response:
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers.setdefault("Cache-Control", "no-store")
     if request.endpoint not in _UNRECORDED:
-        exchange, status = current(), response.status_code
-        response.call_on_close(lambda: exchange.record(status))
+        record, status = current(), response.status_code
+        response.call_on_close(lambda: record.record(status))
     return response
 
 

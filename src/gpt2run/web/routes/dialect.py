@@ -10,7 +10,7 @@ from flask import Response, g, jsonify, request
 
 from gpt2run.client.fields import GenerationFields
 from gpt2run.client.generation import Generation, Order
-from gpt2run.client.served_models import Models, ServedModel
+from gpt2run.client.served_models import ServedModel, ServedModels
 from gpt2run.console.wording import excerpt
 from gpt2run.settings import Settings
 from gpt2run.web.http import request_log
@@ -21,7 +21,7 @@ R = TypeVar("R", bound=GenerationFields)
 Json = dict[str, Any]
 
 
-class Plan(Protocol):
+class Exchange(Protocol):
     """A dialect's reading of a request: the order, and how to word its output."""
 
     @property
@@ -35,10 +35,10 @@ class Plan(Protocol):
 @dataclass(frozen=True)
 class Api:
     settings: Settings
-    models: Models
+    models: ServedModels
 
     def serve(
-        self, kind: type[R], plan: Callable[[R, Mapping[str, Any], ServedModel], Plan]
+        self, kind: type[R], exchange_for: Callable[[R, Mapping[str, Any], ServedModel], Exchange]
     ) -> Response:
         if request.method == "HEAD":
             return Response(mimetype="application/json")
@@ -46,8 +46,8 @@ class Api:
         asked = kind.parse(fields)
         deadline_s = asked.deadline_ms and asked.deadline_ms / 1000
         model = self.models.get(asked.model, client_socket(), deadline_s)
-        planned = plan(asked, fields, model)
-        job = planned.order.job
+        exchange = exchange_for(asked, fields, model)
+        job = exchange.order.job
         this.details["model"] = model.card.name
         if self.settings.log_prompts:
             this.details["prompt"] = excerpt(model.tokenizer.decode(job.prompts[0]), 200)
@@ -57,22 +57,24 @@ class Api:
             incremental=asked.stream,
             deadline_s=deadline_s and deadline_s - this.elapsed_s,
         )
-        generation = Generation(replace(planned.order, job=job), client_socket(), g.payer)
+        generation = Generation(replace(exchange.order, job=job), client_socket(), g.payer)
         if not asked.stream:
-            reply = planned.reply(generation)
+            reply = exchange.reply(generation)
             _conclude(this, generation)
             return jsonify(reply)
         this.outcome = "client_left"  # until the stream has been written to its end
-        response = Response(_stream(planned, generation, this), mimetype="text/event-stream")
+        response = Response(_stream(exchange, generation, this), mimetype="text/event-stream")
         response.headers["X-Accel-Buffering"] = "no"
         response.call_on_close(generation.close)
         return response
 
 
-def _stream(planned: Plan, generation: Generation, this: request_log.Exchange) -> Iterator[str]:
+def _stream(
+    exchange: Exchange, generation: Generation, this: request_log.RequestRecord
+) -> Iterator[str]:
     yield ""  # sends the headers, so that a client in the queue knows that it is in
     try:
-        for events in planned.events(generation):
+        for events in exchange.events(generation):
             if events:
                 yield "".join(map(_event, events))
     except Exception as error:  # a stream that merely closed would be taken for a success
@@ -89,7 +91,7 @@ def _event(value: Json) -> str:
     return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
 
 
-def _conclude(this: request_log.Exchange, generation: Generation) -> None:
+def _conclude(this: request_log.RequestRecord, generation: Generation) -> None:
     this.outcome = generation.cut_short or "ok"
     this.details |= generation.usage()
     del this.details["total_tokens"]

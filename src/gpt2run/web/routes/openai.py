@@ -11,10 +11,10 @@ from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Score
 from gpt2run.text.continuation import Continuation
 from gpt2run.web.routes.dialect import Json
-from gpt2run.web.routes.openai_request import CompletionRequest, Start, order_of
+from gpt2run.web.routes.openai_request import CompletionRequest, EchoedPrompt, order_of
 
 
-class CompletionPlan:
+class CompletionExchange:
     def __init__(
         self, asked: CompletionRequest, fields: Mapping[str, Any], model: ServedModel
     ) -> None:
@@ -54,7 +54,7 @@ class CompletionPlan:
             "finish_reason": piece.finish,
         }
 
-    def _logprobs(self, piece: Piece, start: Start, echoes: bool) -> Json:
+    def _logprobs(self, piece: Piece, start: EchoedPrompt, echoes: bool) -> Json:
         offsets = [len(start.shown) + offset for offset in piece.offsets]
         rows: list[tuple[int, Score | None, int]] = []
         if echoes:  # a prompt that was cut short by a deadline has scores for its start only

@@ -76,7 +76,7 @@ class CompletionRequest(GenerationFields):
     ignore_eos: bool = Field(False, description="Run on through the end token.")
 
 
-class Start(NamedTuple):
+class EchoedPrompt(NamedTuple):
     """A prompt, and the text that stands for it in an echo."""
 
     token_ids: list[int]
@@ -85,7 +85,7 @@ class Start(NamedTuple):
 
 def order_of(
     asked: CompletionRequest, fields: Mapping[str, Any], model: ServedModel
-) -> tuple[Order, list[Start]]:
+) -> tuple[Order, list[EchoedPrompt]]:
     card, template = model.card, model.template or Template()
     _refuse_the_unsupported(asked, model)
     given = _prompts(asked, fields, model)
@@ -129,7 +129,8 @@ def order_of(
     stops = [stop for stop in (*asked.stop, template.end) if stop]
     # Ids are decoded last, so that refusing too many of them is quick.
     starts = [
-        Start(ids, model.tokenizer.decode(ids) if text is None else text) for ids, text in given
+        EchoedPrompt(ids, model.tokenizer.decode(ids) if text is None else text)
+        for ids, text in given
     ]
     return Order(model, job, stops, template.cut), starts
 

@@ -4,7 +4,7 @@ from flask import Response, jsonify
 from pydantic import Field
 
 from gpt2run.client.fields import ModelFields, Prompt
-from gpt2run.client.served_models import Models
+from gpt2run.client.served_models import ServedModels
 from gpt2run.web.http.body import client_socket, read_fields
 from gpt2run.web.routes.openai_request import TokenIds, require_known_ids
 
@@ -17,14 +17,14 @@ class DetokenizeRequest(ModelFields):
     tokens: TokenIds
 
 
-def tokenize(models: Models) -> Response:
+def tokenize(models: ServedModels) -> Response:
     asked = TokenizeRequest.parse(read_fields())
     model = models.get(asked.model, client_socket())
     tokens = model.tokenizer.encode(asked.prompt)
     return jsonify(tokens=tokens, count=len(tokens), max_model_len=model.card.n_ctx)
 
 
-def detokenize(models: Models) -> Response:
+def detokenize(models: ServedModels) -> Response:
     asked = DetokenizeRequest.parse(read_fields())
     model = models.get(asked.model, client_socket())
     require_known_ids("tokens", asked.tokens, model.card.n_vocab)

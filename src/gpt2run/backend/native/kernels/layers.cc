@@ -9,7 +9,7 @@ namespace {
 constexpr int kRowsPerQuantiseTask = 4;
 constexpr int kRowsPerPass = 64;  // whose sums, 16 kB, fit the first-level cache
 
-void store_head(const Kernels& kernels, const Cache& cache, const float* key, const float* value,
+void store_head(const Kernels& kernels, const KvCache& cache, const float* key, const float* value,
                 int position, Half* keys, Half* values) {
   const int size = padded(cache.size);
   float* wide = scratch<float, struct Wide>(2 * size);
@@ -20,17 +20,17 @@ void store_head(const Kernels& kernels, const Cache& cache, const float* key, co
   Half* column = keys + position / kBlock * size * kBlock + position % kBlock;
   for (int i = 0; i < cache.size; ++i) column[i * kBlock] = halves[i];
   for (int i = 0; i < size; i += kBlock) {
-    std::copy_n(halves + size + i, kBlock, values + i * padded(cache.window) + position * kBlock);
+    std::copy_n(halves + size + i, kBlock, values + i * padded(cache.n_ctx) + position * kBlock);
   }
 }
 
 // Up to kQueryTile rows from `position` on. A row gives later positions a weight of exactly zero,
 // so its result is the same in any tile.
-void attend_tile(const Kernels& kernels, const Cache& cache, const float* queries, int query_stride,
+void attend_tile(const Kernels& kernels, const KvCache& cache, const float* queries, int query_stride,
                  int rows, int position, const Half* keys, const Half* values, float* out,
                  int out_stride) {
   const int size = padded(cache.size), seen = position + rows, stride = padded(seen);
-  float* scores = scratch<float, struct Scores>(kQueryTile * padded(cache.window));
+  float* scores = scratch<float, struct Scores>(kQueryTile * padded(cache.n_ctx));
   for (int first = 0; first < seen; first += kBlock) {
     kernels.weigh(queries, query_stride, rows, keys + first * size, cache.size, scores + first,
                   stride);
@@ -44,7 +44,7 @@ void attend_tile(const Kernels& kernels, const Cache& cache, const float* querie
   }
   for (int first = 0; first < cache.size; first += kBlock) {
     alignas(64) float mixed[kQueryTile][kBlock];
-    kernels.weigh(scores, stride, rows, values + first * padded(cache.window), seen, mixed[0], kBlock);
+    kernels.weigh(scores, stride, rows, values + first * padded(cache.n_ctx), seen, mixed[0], kBlock);
     for (int r = 0; r < rows; ++r) {
       const float share = 1 / totals[r];
       for (int i = 0; i < std::min(kBlock, cache.size - first); ++i) {
@@ -97,7 +97,7 @@ void linear(Machine machine, const Linear& layer, const float* x, int rows, cons
   });
 }
 
-void attend(Machine machine, const Cache& cache, const Span* spans, int span_count,
+void attend(Machine machine, const KvCache& cache, const Span* spans, int span_count,
             const float* qkv, float* out) {
   const int width = cache.heads * cache.size;
   const int in_stride = padded(3 * width), out_stride = padded(width);

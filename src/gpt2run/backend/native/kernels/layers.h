@@ -28,12 +28,12 @@ void linear(Machine machine, const Linear& layer, const float* x, int rows, cons
 // One layer's keys and values as float16: [slot][head][keys, values]. Keys are stored as
 // [position / kBlock][size][kBlock] and values as [size / kBlock][position][kBlock], so that both
 // products of attention read memory in order.
-struct Cache {
+struct KvCache {
   Half* data;
   int64_t slot_stride;
-  int heads, size, window;
+  int heads, size, n_ctx;
 
-  int64_t head_stride() const { return 2 * int64_t(padded(window)) * padded(size); }
+  int64_t head_stride() const { return 2 * int64_t(padded(n_ctx)) * padded(size); }
 };
 
 // `count` consecutive rows that continue the sequence in `slot` from position `start`.
@@ -42,21 +42,21 @@ struct Span {
 };
 
 // Stores the rows' keys and values, then attends to all that each row's sequence has so far.
-void attend(Machine machine, const Cache& cache, const Span* spans, int span_count,
+void attend(Machine machine, const KvCache& cache, const Span* spans, int span_count,
             const float* qkv, float* out);
 
 // These two are rows of float64 tables, so every field is a double.
 struct Draw {
   double row, temperature, top_k, top_p, min_p, uniform;
 };
-struct Nudge {
+struct Adjustment {
   double draw, token, penalty, addend;
 };
 
 // Picks a token for each draw from its row of logits. A row holds `vocabulary` logits less their
 // mean, and then that mean.
 void sample(Machine machine, const float* logits, int vocabulary, const Draw* draws, int draw_count,
-            const Nudge* nudges, int nudge_count, int32_t* tokens);
+            const Adjustment* adjustments, int adjustment_count, int32_t* tokens);
 
 // Memory that a thread keeps between calls. Each `Purpose` has its own.
 template <class T, class Purpose>

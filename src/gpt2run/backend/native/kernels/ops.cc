@@ -90,12 +90,12 @@ struct Call {
 
 // Reads its float16 rows from the file: mapping the tables would keep 79 MB resident for 124M.
 struct EmbedOp {
-  int file, width, vocabulary, window;
+  int file, width, vocabulary, n_ctx;
   int64_t tokens_at, positions_at;
 
   explicit EmbedOp(Attributes& a)
       : file(a.size("file")), width(a.size("width")), vocabulary(a.size("vocabulary")),
-        window(a.size("window")), tokens_at(a.integer("tokens_at")),
+        n_ctx(a.size("n_ctx")), tokens_at(a.integer("tokens_at")),
         positions_at(a.integer("positions_at")) {}
 
   void add_row(int64_t table_at, int row, int rows, float* out) const {
@@ -115,7 +115,7 @@ struct EmbedOp {
       for (int i = 0; i < span->count; ++i, ++row, out += padded(width)) {
         require(row < tokens.rows, "the spans hold more rows than there are tokens");
         add_row(tokens_at, tokens.data[row], vocabulary, out);
-        add_row(positions_at, span->start + i, window, out);
+        add_row(positions_at, span->start + i, n_ctx, out);
       }
     }
   }
@@ -145,13 +145,13 @@ struct LinearOp {
 
 struct AttendOp {
   Machine machine;
-  Cache cache;
+  KvCache cache;
   int slots;
 
   explicit AttendOp(Attributes& a)
       : machine(a.machine()),
         cache{a.address<Half>("cache"), a.integer("slot_stride"), a.size("heads"),
-              a.size("head_size"), a.size("window")},
+              a.size("head_size"), a.size("n_ctx")},
         slots(a.size("slots")) {}
 
   void run(Call& call) const {
@@ -161,7 +161,7 @@ struct AttendOp {
     int64_t rows = 0;
     for (const Span* span = spans.data; span < spans.data + spans.rows; rows += span++->count) {
       require(span->slot >= 0 && span->slot < slots && span->start >= 0 && span->count > 0 &&
-                  span->count <= cache.window - span->start, "a span lies outside the cache");
+                  span->count <= cache.n_ctx - span->start, "a span lies outside the cache");
     }
     require(rows == qkv.rows, "the spans do not add up to the rows");
     attend(machine, cache, spans.data, spans.rows, qkv.data,
@@ -178,14 +178,14 @@ struct SampleOp {
   void run(Call& call) const {
     const auto logits = call.input<float>(0, padded(vocabulary + 1));
     const auto draws = call.input<Draw>(1);
-    const auto nudges = call.input<Nudge>(2);
+    const auto adjustments = call.input<Adjustment>(2);
     for (const Draw* draw = draws.data; draw < draws.data + draws.rows; ++draw) {
       require(draw->row >= 0 && draw->row < logits.rows, "a draw has no row of logits");
     }
-    for (const Nudge* nudge = nudges.data; nudge < nudges.data + nudges.rows; ++nudge) {
-      require(nudge->token >= 0 && nudge->token < vocabulary, "a nudged token is out of range");
+    for (const Adjustment* adjustment = adjustments.data; adjustment < adjustments.data + adjustments.rows; ++adjustment) {
+      require(adjustment->token >= 0 && adjustment->token < vocabulary, "a adjusted token is out of range");
     }
-    sample(machine, logits.data, vocabulary, draws.data, draws.rows, nudges.data, nudges.rows,
+    sample(machine, logits.data, vocabulary, draws.data, draws.rows, adjustments.data, adjustments.rows,
            call.output<int32_t>(TF_INT32, {draws.rows}));
   }
 };
@@ -229,7 +229,7 @@ void define(const char* name, Specs inputs, const char* output, Specs attributes
 
 [[maybe_unused]] const bool kDefined = [] {
   define<EmbedOp>("GptEmbed", {"tokens: int32", "spans: int32"}, "out: float",
-                  {"file: int", "width: int", "vocabulary: int", "window: int", "tokens_at: int",
+                  {"file: int", "width: int", "vocabulary: int", "n_ctx: int", "tokens_at: int",
                    "positions_at: int"});
   define<LinearOp>("GptLinear", {"x: float", "residual: residuals * float"}, "out: float",
                    {"residuals: int >= 0", "kernels: string", "threads: int", "width_in: int",
@@ -237,8 +237,8 @@ void define(const char* name, Specs inputs, const char* output, Specs attributes
                     "shift: int", "epsilon: float", "gelu: bool"});
   define<AttendOp>("GptAttend", {"qkv: float", "spans: int32"}, "out: float",
                    {"kernels: string", "threads: int", "cache: int", "slot_stride: int",
-                    "slots: int", "heads: int", "head_size: int", "window: int"});
-  define<SampleOp>("GptSample", {"logits: float", "draws: double", "nudges: double"},
+                    "slots: int", "heads: int", "head_size: int", "n_ctx: int"});
+  define<SampleOp>("GptSample", {"logits: float", "draws: double", "adjustments: double"},
                    "tokens: int32", {"kernels: string", "threads: int", "vocabulary: int"});
   return true;
 }();

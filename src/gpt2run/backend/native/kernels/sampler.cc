@@ -97,7 +97,7 @@ int32_t choose(const Kernels& kernels, float* logits, int n, const Draw& draw) {
 }  // namespace
 
 void sample(Machine machine, const float* logits, int vocabulary, const Draw* draws, int draw_count,
-            const Nudge* nudges, int nudge_count, int32_t* tokens) {
+            const Adjustment* adjustments, int adjustment_count, int32_t* tokens) {
   machine.pool.run(draw_count, [&](int d) {
     const float* source = logits + size_t(draws[d].row) * padded(vocabulary + 1);
     const float mean = source[vocabulary];
@@ -105,12 +105,12 @@ void sample(Machine machine, const float* logits, int vocabulary, const Draw* dr
     // A NaN would break the ordering that the searches rely on.
     for (int i = 0; i < vocabulary; ++i) row[i] = source[i] == source[i] ? source[i] : -INFINITY;
     std::fill(row + vocabulary, row + padded(vocabulary), -INFINITY);
-    for (const Nudge* nudge = nudges; nudge < nudges + nudge_count; ++nudge) {
-      if (nudge->draw != d) continue;
+    for (const Adjustment* adjustment = adjustments; adjustment < adjustments + adjustment_count; ++adjustment) {
+      if (adjustment->draw != d) continue;
       // The repetition penalty depends on the sign of the logit as the model gave it.
-      const double whole = double(row[int(nudge->token)]) + mean;
-      const double penalised = whole > 0 ? whole / nudge->penalty : whole * nudge->penalty;
-      row[int(nudge->token)] = std::fmax(penalised - mean + nudge->addend, -INFINITY);
+      const double whole = double(row[int(adjustment->token)]) + mean;
+      const double penalised = whole > 0 ? whole / adjustment->penalty : whole * adjustment->penalty;
+      row[int(adjustment->token)] = std::fmax(penalised - mean + adjustment->addend, -INFINITY);
     }
     tokens[d] = choose(machine.kernels, row, vocabulary, draws[d]);
   });
