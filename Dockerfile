@@ -2,6 +2,7 @@
 # docker build -t gpt2run --build-arg VARIANT=gpu .     with CUDA, and model/ as float16
 # MODEL=stock bakes in OpenAI's 124M; MODEL=none leaves the model to GPT2RUN_MODEL.
 ARG BASE=python:3.11.14-slim-bookworm
+ARG VARIANT=cpu
 
 FROM --platform=linux/amd64 ${BASE} AS base
 # The platforms mount the driver under /usr/local/nvidia. /opt/cuda is empty in the CPU variant.
@@ -15,23 +16,26 @@ WORKDIR /app
 
 # The large layers depend on the lock files alone, so a new model or source change reuses them.
 FROM base AS packages
+ARG VARIANT
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 COPY requirements.txt /tmp/
-# TensorFlow's headers are needed only to compile the kernels, so they move out of what is shipped.
 RUN python3 -m venv /opt/venv \
  && grep -v '^-e' /tmp/requirements.txt > /tmp/pinned.txt \
+ && if [ "$VARIANT" = cpu ]; then sed -i 's/^tensorflow==/tensorflow-cpu==/' /tmp/pinned.txt; fi \
  && pip install --quiet --no-compile --no-deps -r /tmp/pinned.txt \
- && pip check \
  && cd /opt/venv/lib/python*/site-packages \
- && mv tensorflow/include /opt/tensorflow-include \
  && ln -s /opt/cuda/nvidia nvidia \
  && printf '/opt/gpt2run\n/opt/cuda\n' > gpt2run.pth \
  && printf '#!/opt/venv/bin/python\nfrom gpt2run.__main__ import main\nmain()\n' > /opt/venv/bin/gpt2run \
  && chmod 755 /opt/venv/bin/gpt2run \
- && python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash .
+ && apt-get update -qq && apt-get install -y -qq --no-install-recommends g++ > /dev/null
+
+FROM packages AS slim
+COPY deploy/slim.sh /tmp/
+RUN sh /tmp/slim.sh
 
 FROM base AS cuda
-ARG VARIANT=cpu
+ARG VARIANT
 COPY deploy/requirements-cuda.txt /tmp/
 RUN mkdir -p /opt/cuda/lib \
  && case "$VARIANT" in \
@@ -45,8 +49,6 @@ RUN mkdir -p /opt/cuda/lib \
     esac
 
 FROM packages AS build
-RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends g++ > /dev/null \
- && ln -s /opt/tensorflow-include "$(echo /opt/venv/lib/python*/site-packages)/tensorflow/include"
 COPY src/gpt2run /opt/gpt2run/gpt2run
 RUN chmod -R a+rX /opt/gpt2run \
  && python -m compileall -q --invalidation-mode unchecked-hash /opt/gpt2run \
@@ -58,7 +60,7 @@ COPY requirements-dev.txt /tmp/
 RUN pip install --quiet --no-deps -r /tmp/requirements-dev.txt
 
 FROM build AS bundle
-ARG VARIANT=cpu
+ARG VARIANT
 ARG MODEL=model/
 ARG MODEL_FOLDER=model
 COPY deploy/bake.sh /tmp/
@@ -66,8 +68,8 @@ COPY ${MODEL_FOLDER} /tmp/source/model
 RUN sh /tmp/bake.sh "$VARIANT" "$MODEL" /tmp/source/model /app/model
 
 FROM base
-ARG VARIANT=cpu
-COPY --from=packages /opt/venv /opt/venv
+ARG VARIANT
+COPY --from=slim /opt/venv /opt/venv
 COPY --from=cuda /opt/cuda /opt/cuda
 COPY deploy/check_cuda.py /opt/check_cuda.py
 RUN /usr/sbin/useradd --uid 10001 --user-group --create-home gpt2run \

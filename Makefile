@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint docs check-install setup setup-dev lock
+.PHONY: serve test test-slow test-all lint docs check-install setup setup-dev lock
 
 serve: setup
 	$(BIN)/gpt2run serve $(ARGS)
 
 test: setup-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile $(ARGS)
+
+# One at a time, since some of these wait on the server's own time limits.
+test-slow: setup-dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: setup-dev
 	$(BIN)/ruff check .

@@ -1,19 +1,24 @@
 """The bundles that benchmarks serve. Each is made once, in a process of its own."""
 
+import subprocess
 from pathlib import Path
 
-from benchmarks.harness import BUILD, stock_model
-from tests.support.server import gpt2run
+from benchmarks.harness import random_355m, stock_model
+from benchmarks.launcher import BUILD, GPT2RUN
 
 
 def bundle_of(source: Path, name: str) -> Path:
     target = BUILD / "bundles" / name
     if not target.exists():
-        done = gpt2run("prepare", source, "--out", target, "--precision", "int8")
-        if done.returncode:
-            raise RuntimeError(done.stderr)
+        subprocess.run(
+            [*GPT2RUN, "prepare", source, "--out", target, "--precision=int8"], check=True
+        )
     return target
 
 
 def stock_bundle() -> Path:
     return bundle_of(stock_model(), "124m")
+
+
+def bundle_355m() -> Path:
+    return bundle_of(random_355m(), "355m")

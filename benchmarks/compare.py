@@ -16,6 +16,7 @@ from benchmarks.bandwidth import read_bytes_per_s
 from benchmarks.catalogue import MAIN_ROWS, PEERS
 from benchmarks.contenders import US, Peer, PeerProcess
 from benchmarks.divergence import Divergence
+from benchmarks.launcher import BUILD, Server
 from benchmarks.plot import plot
 from benchmarks.report import Comparison, markdown
 from benchmarks.rounds import run_row
@@ -39,6 +40,7 @@ class Conditions:
     rounds: int | None
     threads: int
     avx2: bool
+    baseline: str = ""
 
     def settings(self, model: Path) -> dict[str, Any]:
         """Ours. The precision is named so that a fall back to float32 is an error."""
@@ -48,7 +50,6 @@ class Conditions:
             "precision": "int8",
             "kernels": "avx2" if self.avx2 else "auto",
             "threads": self.threads,
-            "max_batch": max(row.clients for row in ROWS),
         }
 
 
@@ -58,7 +59,7 @@ def measure(
     """Adds the results of these rows, which share a model."""
     size = rows[0].model
     model, tokenizer = MODELS[size](), harness.stock_tokenizer()
-    shape = open_checkpoint(model, harness.BUILD).shape
+    shape = open_checkpoint(model, BUILD).shape
     with ExitStack() as stack:
         loaded: list[list[PeerProcess]] = []
         for peer in plan.peers:
@@ -66,12 +67,18 @@ def measure(
                 batched = any(row.clients > 1 for row in rows)
                 loaded.append(_start(peer, model, plan, batched, stack, comparison))
                 comparison.step_bytes[peer.name, size] = peer.bytes_per_weight * _weights(shape)
-        server = stack.enter_context(harness.serve(**plan.settings(model)))
-        facts = server.get("/ready").json()
+        server = stack.enter_context(Server(**plan.settings(model)))
+        facts = server.json("/ready")
         if plan.avx2 and facts["kernels"] != "avx2":
             raise RuntimeError(f"{US} runs {facts['kernels']}, not AVX2")
         comparison.versions[US] = "{version}, {precision} with {kernels}".format_map(facts)
         comparison.step_bytes[US, size] = resident_bytes(shape, "int8")
+
+        ports = {US: server.port}
+        if plan.baseline:
+            earlier = stack.enter_context(Server(plan.baseline, **plan.settings(model)))
+            ports[plan.baseline] = earlier.port
+            comparison.versions[plan.baseline] = f"{US} at that commit"
 
         others = [peer.name for peer in plan.peers if peer.name != RIVAL]
         fewer = dict.fromkeys(others, plan.rounds or FURTHER_ROUNDS)
@@ -79,7 +86,7 @@ def measure(
             comparison.bandwidths.append(read_bytes_per_s(plan.threads))
             peers = [processes for processes in loaded if processes[0].peer.runs(row.name)]
             rounds = plan.rounds or (MAIN_ROUNDS if row.main else FURTHER_ROUNDS)
-            comparison.results.append(run_row(row, server.port, peers, tokenizer, rounds, fewer))
+            comparison.results.append(run_row(row, ports, peers, tokenizer, rounds, fewer))
 
         if divergence and size == STOCK:
             for processes in loaded:
@@ -154,6 +161,7 @@ def _select(option: str, known: Sequence[Any], groups: dict[str, Sequence[str]])
 @click.option(
     "--avx2", "held", is_flag=True, help="Hold us and CTranslate2 to AVX2, and no others."
 )
+@click.option("--baseline", default="", metavar="COMMIT", help="Also run gpt2run at that commit.")
 @click.option("--kl/--no-kl", default=True, help="Measure the KL from float32.")
 @click.option(
     "--text",
@@ -163,7 +171,7 @@ def _select(option: str, known: Sequence[Any], groups: dict[str, Sequence[str]])
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    default=harness.BUILD / "compare",
+    default=BUILD / "compare",
     help="The folder for the table and the plot.",
 )
 def main(
@@ -172,6 +180,7 @@ def main(
     rounds: int | None,
     threads: int,
     held: bool,
+    baseline: str,
     kl: bool,
     text: Path | None,
     out: Path,
@@ -183,7 +192,7 @@ def main(
     if held:
         rows = [held_to_avx2(row) for row in rows]
         peers = [peer for peer in peers if avx2.can_hold(peer)]
-    plan = Conditions(peers, rounds, threads, held)
+    plan = Conditions(peers, rounds, threads, held, baseline)
 
     divergence = None
     text = text or (Path(TEST_DATA, "wikitext-2-excerpt.txt") if TEST_DATA else None)
@@ -198,7 +207,7 @@ def main(
     try:
         for _, group in itertools.groupby(rows, lambda row: row.model):
             measure(list(group), plan, divergence, comparison)
-        if divergence:  # last, since it loads TensorFlow into this process
+        if divergence:  # last, since its threads would stay in this process
             ours = divergence.of_ours(Settings(**plan.settings(harness.stock_model())))
             comparison.kls = {US: ours} | comparison.kls
     except BaseException:

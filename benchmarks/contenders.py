@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import BUILD, ROOT, building, closed_loop
+from benchmarks.harness import building, closed_loop
+from benchmarks.launcher import BUILD, ROOT
 from benchmarks.peers.work import Work
 from gpt2run.models.shape import Floats
 

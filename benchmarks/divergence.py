@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import PeerProcess
-from benchmarks.harness import BUILD
+from benchmarks.launcher import BUILD
 from benchmarks.peers.work import WINDOW
-from gpt2run.backend.reference import final_hidden, log_softmax
+from gpt2run.backend.reference import final_hidden
+from gpt2run.backend.scores import log_softmax
 from gpt2run.host import machine
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.shape import Floats
+from gpt2run.runner.catalogue import Catalogue
 from gpt2run.settings import Settings
 from gpt2run.text.tokenizer import Tokenizer
 
@@ -41,9 +43,8 @@ class Divergence:
         self._windows = [ids[start : start + WINDOW] for start in range(0, POSITIONS, WINDOW)]
 
     def of_ours(self, settings: Settings) -> float:
-        from gpt2run.runner.load import load
-
-        backend = load(settings).take_first()
+        catalogue = Catalogue(settings)
+        backend = catalogue.open(catalogue.fetch(catalogue.default).card.name)
         try:
             return self._mean(lambda token_ids: our_logits(backend, token_ids))
         finally:

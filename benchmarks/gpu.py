@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 
 from benchmarks.contenders import US, Peer, PeerProcess, Setup
-from benchmarks.harness import BUILD, serve, stock_model, stock_tokenizer
+from benchmarks.harness import stock_model, stock_tokenizer
+from benchmarks.launcher import BUILD, Server
 from benchmarks.plot import plot
 from benchmarks.report import Comparison, markdown
 from benchmarks.rounds import run_row
@@ -46,7 +47,7 @@ def main(device: str, rounds: int, gpu_memory: str, out: Path) -> None:
 
     with ExitStack() as stack:
         server = stack.enter_context(
-            serve(
+            Server(
                 model=model,
                 device=device,
                 precision="float16",
@@ -59,7 +60,7 @@ def main(device: str, rounds: int, gpu_memory: str, out: Path) -> None:
             stack.enter_context(closing(PeerProcess(peer, setup, folder, threads)))
             for setup in setups
         ]
-        facts = server.get("/ready").json()
+        facts = server.json("/ready")
         comparison.versions = {
             US: "{version}, {precision} on the {device}".format_map(facts),
             PEER: processes[0].version,
@@ -68,7 +69,7 @@ def main(device: str, rounds: int, gpu_memory: str, out: Path) -> None:
             sizes = TOKENS[device]  # the trial's too, so that it compiles these shapes
             title = f"{name}, {sizes[0]} + {sizes[1]} tokens"
             row = Row(name, title, clients, *sizes, sizes, targets=(TARGET,) if on_gpu else ())
-            result = run_row(row, server.port, [processes], stock_tokenizer(), rounds)
+            result = run_row(row, {US: server.port}, [processes], stock_tokenizer(), rounds)
             comparison.results.append(result)
 
     click.echo(markdown(comparison))

@@ -1,4 +1,4 @@
-"""What every benchmark needs: our server, a light client, figures with their spread, a model."""
+"""What every benchmark needs: a light client, figures with their spread, a model."""
 
 import json
 import os
@@ -14,15 +14,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.launcher import BUILD
 from gpt2run.models.formats.tokenizer_files import read_vocabulary
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import hub
-from gpt2run.settings import flag
 from gpt2run.text.tokenizer import Tokenizer
 from tests.support.models import write_transformers
-from tests.support.server import GPT2RUN, ROOT, Server
 
-BUILD = ROOT / "build" / "benchmarks"
 SHAPE_355M = Shape(
     n_vocab=50257, n_ctx=1024, n_embd=1024, n_head=16, n_layer=24, n_inner=4096, end_id=50256
 )
@@ -31,15 +29,6 @@ SHAPE_355M = Shape(
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ.setdefault("STORAGE_EMULATOR_HOST", "http://127.0.0.1:9")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-
-
-def serve(**settings: object) -> Server:
-    """`with serve(model=..., max_batch=16) as server`: `gpt2run serve` on a free loopback port.
-
-    Each setting that is not None becomes a flag. The block starts once the server is ready.
-    """
-    flags = [f"{flag(name)}={value}" for name, value in settings.items() if value is not None]
-    return Server([*GPT2RUN, "serve", "--host=127.0.0.1", *flags], env={"GPT2RUN_PORT": ""})
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.bundles import bundle_of
-from benchmarks.footprint import pss_mb, sampling_pss
-from benchmarks.harness import BUILD, Spread, building, closed_loop, ratio, serve, stock_model
-from tests.support.events import metric
+from benchmarks.footprint import pss_mb, sampling
+from benchmarks.harness import Spread, building, closed_loop, ratio, stock_model
+from benchmarks.launcher import BUILD, Server
 from tests.support.models import write_transformers
 
 NAMES = [f"variant-{number}" for number in range(6)]
@@ -44,7 +44,7 @@ def variant(name: str) -> Path:
 def six_models() -> None:
     bundles, alone = {name: variant(name) for name in NAMES}, {}
     for name, bundle in bundles.items():
-        with serve(model=bundle) as server:
+        with Server(model=bundle) as server:
             alone[name] = closed_loop(server.port, [REQUEST] * 16, 16).replies[0].json()["text"]
             one_model_mb = pss_mb(server)
     folder = BUILD / "six"
@@ -53,9 +53,9 @@ def six_models() -> None:
         if not (folder / name).exists():
             (folder / name).symlink_to(bundle)
 
-    with serve(models_dir=folder, weights_cache=f"{BUDGET_MB}MB") as server:
+    with Server(models_dir=folder, weights_cache=f"{BUDGET_MB}MB") as server:
         requests = [REQUEST | {"model": name} for name in NAMES]
-        with sampling_pss(server) as readings:
+        with sampling(lambda: pss_mb(server)) as readings:
             replies = closed_loop(server.port, requests * 2, 1).replies
             replies += closed_loop(server.port, requests * 4, 24).replies
         same = sum(r.json()["text"] == alone[n] for r, n in zip(replies, NAMES * 6, strict=True))
@@ -64,15 +64,15 @@ def six_models() -> None:
         print(f"peak memory over one model's: {extra:+.0f} MB (target: at most {BUDGET_MB + 100})")
 
         for each in requests:  # leaves the first ones evicted
-            server.generate(**each | {"length": 1})
-        loads, waits = metric(server, "model_loads_total"), []
+            server.json("/generate", each | {"length": 1})
+        loads, waits = server.metric("model_loads_total"), []
         for each in requests * 2:
             evicted, resident = closed_loop(server.port, [each | {"length": 1}] * 2, 1).replies
             waits.append(evicted.seconds - resident.seconds)
-        loads = metric(server, "model_loads_total") - loads
+        loads = server.metric("model_loads_total") - loads
         print(f"evicted less resident: {Spread.of(waits):.2f} s in {loads:.0f} loads (0.5)")
 
-        with serve(model=bundles[NAMES[0]]) as single:
+        with Server(model=bundles[NAMES[0]]) as single:
             speeds = [
                 [
                     closed_loop(each.port, [REQUEST] * 48, 16).tokens_per_s()
@@ -97,7 +97,7 @@ def tiny_models(count: int) -> Path:
 def thousand_models() -> None:
     for count in (10, 1000):
         folder, started_at = tiny_models(count), time.monotonic()
-        with serve(models_dir=folder, weights_cache="300kB") as server:
+        with Server(models_dir=folder, weights_cache="300kB") as server:
             seconds = time.monotonic() - started_at
             print(f"{count} models: ready in {seconds:.1f} s, {pss_mb(server):.0f} MB")
             for lap in range(3):
@@ -105,7 +105,7 @@ def thousand_models() -> None:
                 closed_loop(
                     server.port, [{"model": name, "length": 2} for name in names], 1
                 ).usages()
-                evictions, runner = metric(server, "model_evictions_total"), server.runner
+                evictions, runner = server.metric("model_evictions_total"), server.processes()[1]
                 print(
                     f"  after {evictions:.0f} evictions: {pss_mb(server):.0f} MB, "
                     f"{runner.num_fds()} files, {runner.num_threads()} threads"

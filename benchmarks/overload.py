@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 from benchmarks.bundles import stock_bundle
-from benchmarks.harness import BUILD, closed_loop, markdown_table, serve
+from benchmarks.harness import closed_loop, markdown_table
+from benchmarks.launcher import BUILD, Server
 from gpt2run.console.plots import figure
 from gpt2run.loadtest.results import Percentiles, Point, summarise
 from gpt2run.loadtest.traffic import Json, Target, open_loop, poisson
-from tests.support.server import Server
 
 REQUEST: Json = {"prefix": "Once upon a time there was", "length": 64, "top_k": 40}
 LOADS = (0.5, 1, 2, 3)
@@ -76,9 +76,9 @@ class Trial:
     def send_unbroken_text(self) -> None:
         for _ in range(100):
             for size, status in ((1_000_000, 400), (100_000, 200)):
-                reply = self.server.post("/tokenize", json={"prompt": "a" * size})
-                if reply.status_code != status:
-                    raise RuntimeError(reply.text[:200])
+                found, body = self.server.request("/tokenize", {"prompt": "a" * size})
+                if found != status:
+                    raise RuntimeError(body[:200])
             time.sleep(0.03)
 
 
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--plot", type=Path, default=BUILD / "goodput.png")
     options = parser.parse_args()
-    with serve(model=stock_bundle()) as server:
+    with Server(model=stock_bundle()) as server:
         trial = Trial(server, options.seconds)
         print(f"peak {trial.peak:.0f} tokens/s; deadline {trial.deadline_s * 1000:.0f} ms")
         rows = []

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks.harness import BUILD, markdown_table, serve, stock_model
+from benchmarks.harness import markdown_table, stock_model
+from benchmarks.launcher import BUILD, Server
 from gpt2run.cloud.market.market import load_market
 from gpt2run.cloud.plan.calibrate import Calibration, read_calibrations
 from gpt2run.cloud.plan.latency import (
@@ -65,7 +66,7 @@ def main(seconds: float, model: Path | None) -> None:
     model = model or stock_model()
     BUILD.mkdir(parents=True, exist_ok=True)
     saved = BUILD / "planner-calibration.json"
-    with serve(model=model) as server:
+    with Server(model=model) as server:
         target = Target(f"http://127.0.0.1:{server.port}")
         usual = Workload(prompt_tokens=6, new_tokens=64)
         run_sweep(target, usual, Sweep([16], [], 1, MOST_REQUESTS))  # touches the caches' pages

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import markdown_table
 from gpt2run.backend.base import SessionBackend
-from gpt2run.backend.convert import mean_kl
+from gpt2run.backend.scores import mean_kl
 from gpt2run.text.tokenizer import Tokenizer
 from tests.support.backends import all_logits, backend_for
 

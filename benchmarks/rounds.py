@@ -46,24 +46,28 @@ class Result:
 
 def run_row(
     row: Row,
-    port: int,
+    ports: Mapping[str, int],
     peers: Sequence[Sequence[PeerProcess]],
     tokenizer: Tokenizer,
     rounds: int,
     fewer_rounds: Mapping[str, int] | None = None,
 ) -> Result:
-    """`peers` holds, for each peer, a process for each of its set-ups.
+    """`ports` names our servers, the current one first. `peers` holds, for each peer, a process
+    for each of its set-ups.
 
     Those named in `fewer_rounds` take part in that many of the first rounds only.
     """
     trial = row.shortened().work(tokenizer, rounds)
-    timers: dict[str, Callable[[Work], float]] = {US: partial(time_ours, port)}
-    turns = {US: Turns(US)}
+    timers: dict[str, Callable[[Work], float]] = {
+        name: partial(time_ours, port) for name, port in ports.items()
+    }
+    turns = {name: Turns(name) for name in ports}
     for processes in peers:
         chosen = _fastest(processes, trial)
         timers[chosen.peer.name] = chosen.time
         turns[chosen.peer.name] = Turns(chosen.peer.title, chosen.setup.name)
-    timers[US](trial)
+    for name in ports:
+        timers[name](trial)
 
     for number in range(rounds):
         work = row.work(tokenizer, number)

@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.bundles import stock_bundle
-from benchmarks.harness import closed_loop, ratio, serve
-from tests.support.server import Server, wait_until
+from benchmarks.harness import closed_loop, ratio
+from benchmarks.launcher import Server, wait_until
 
 ROUNDS = 7
 SHORT = {"prefix": "Once upon a time there was", "length": 64, "top_k": 40}
@@ -73,7 +73,7 @@ def long_prompt(kernels: str) -> None:
 
 
 def main() -> None:
-    with serve(model=stock_bundle()) as server:
+    with Server(model=stock_bundle()) as server:
         streaming(server)
         idling(server)
         draining(server)

@@ -29,7 +29,7 @@ spec:
         resources:
           limits:
             cpu: '2'
-            memory: 2Gi
+            memory: 1Gi
         startupProbe:
           httpGet:
             path: /ready

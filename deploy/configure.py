@@ -16,6 +16,7 @@ from gpt2run.cloud.manifests import cloud_run, presets
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError, exit_on_user_error
 from gpt2run.models.bundle.reader import read_manifest
+from gpt2run.models.precision import choose_precision
 
 
 def configure(folder: Path, image: str, build: Mapping[str, str]) -> None:
@@ -23,7 +24,7 @@ def configure(folder: Path, image: str, build: Mapping[str, str]) -> None:
     (folder / "fingerprint").write_text(bundle.fingerprint)
     if not build["MAX_INSTANCES"].isdecimal():
         raise UserError(f"_MAX_INSTANCES must be a number; got {excerpt(build['MAX_INSTANCES'])}")
-    compute_precision = "int8" if bundle.precision == "int8" else "float32"
+    compute_precision = choose_precision("auto", False, bundle.precision, bundle.kl)
     on_cpu = build["TARGET"] == "cloud-run"
     service = replace(
         presets.cpu_service(bundle.shape, compute_precision) if on_cpu else presets.L4,

@@ -67,24 +67,15 @@ create_cluster() {
 }
 
 create_pool() {
-  local machine=g2-standard-4 gpu=type=nvidia-l4 name=$pool flags=(--enable-image-streaming)
-  case $pool in
-    time-sharing | mps)
-      machine=g2-standard-8
-      gpu+=,gpu-sharing-strategy=$pool,max-shared-clients-per-gpu=4
-      ;;
-    mig) machine=a2-highgpu-1g gpu=type=nvidia-tesla-a100,gpu-partition-size=1g.5gb ;;
-  esac
+  local name=$pool flags
+  read -ra flags < <(sed -n "s/^$pool //p" "$(dirname "$0")/node-pools.txt")
   if [[ $nodes == spot ]]; then
     name+=-spot
     flags+=(--spot)
   fi
-  # GKE installs the driver. Its default one is older than TensorFlow's CUDA.
   exists gcloud container node-pools describe "$name" --cluster="$cluster" --location="$zone" ||
     run gcloud container node-pools create "$name" --cluster="$cluster" --location="$zone" \
-      --machine-type="$machine" --accelerator="$gpu,count=1,gpu-driver-version=latest" \
-      --num-nodes=0 --enable-autoscaling --min-nodes=0 --max-nodes="$max_nodes" \
-      --service-account="$(account node)" --scopes=cloud-platform "${flags[@]}"
+      --max-nodes="$max_nodes" --service-account="$(account node)" "${flags[@]}"
 }
 
 install_knative() {

@@ -39,8 +39,8 @@ base=$("${buildah[@]}" from scratch)
 echo "== A copy of the project with the model in model/"
 mkdir -p "$work/context/model"
 cp -r Dockerfile .dockerignore requirements*.txt src deploy "$work/context"
-source=$(python -c 'import sys; from gpt2run.models.sources.resolve import fetch
-print(fetch(sys.argv[1]))' "$model")
+source=$(python -c 'import pathlib, sys; from gpt2run.models.sources.resolve import fetch
+print(fetch(sys.argv[1], pathlib.Path(sys.argv[2])))' "$model" "$work")
 cp -rL -- "$source" "$work/context/model/"
 fingerprint=$(gpt2run prepare --precision float16 --out "$work/bundle" -- "$work/context/model" \
   | sed -n 's/^Fingerprint: //p')
@@ -64,6 +64,16 @@ read -ra start < <("${buildah[@]}" inspect --format \
 echo "== Not root, and no compiler"
 # shellcheck disable=SC2016
 "${run[@]}" "$container" -- sh -c 'id && [ "$(id -u)" != 0 ] && ! command -v cc && ! command -v g++'
+
+echo "== Unpacked, it takes $("${run[@]}" "$container" -- du -sx --si / 2> /dev/null | cut -f 1)"
+
+echo "== It still reads a TensorFlow checkpoint, serves floats, and has its download clients"
+python -c 'import pathlib, sys; from tests.support.models import write_run
+write_run(pathlib.Path(sys.argv[1]))' "$work/run1"
+"${run[@]}" --volume "$work/run1:/tmp/run1:ro" "$container" -- \
+  gpt2run generate --model /tmp/run1 --device cpu --precision float32 --length 3 --seed 1 > /dev/null
+"${run[@]}" --env NO_GCE_CHECK=true --env STORAGE_EMULATOR_HOST=http://127.0.0.1:9 "$container" -- \
+  python -c 'from google.cloud.storage import Client; from huggingface_hub import snapshot_download'
 
 checks=(--precision int8)
 if [[ $variant == gpu ]]; then

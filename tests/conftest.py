@@ -49,13 +49,25 @@ def test_data():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """A transformers export with a window of 128 and a token for each byte."""
+    """A transformers export with a context of 128 and a token for each byte."""
     return write_transformers(tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture(scope="session")
+def tiny_bundles(tiny_model, tmp_path_factory):
+    """By precision."""
+    from gpt2run.prepare import prepare
+    from gpt2run.settings import load_settings
+
+    folders = {name: tmp_path_factory.mktemp("bundles") / name for name in ("int8", "float32")}
+    for precision, folder in folders.items():
+        prepare(str(tiny_model), folder, load_settings(precision=precision))
+    return folders
+
+
+@pytest.fixture(scope="session")
 def slow_model(tmp_path_factory):
-    """Its long window lets a test act while a generation is still running."""
+    """Its long context lets a test act while a generation is still running."""
     return write_transformers(tmp_path_factory.mktemp("models") / "slow", tiny_shape(n_ctx=65536))
 
 
@@ -70,6 +82,15 @@ def real_model():
     from gpt2run.models.sources import hub
 
     return hub.download_model(hub.STOCK_MODEL)
+
+
+@pytest.fixture(scope="session")
+def real_bundle(real_model):
+    from gpt2run.models.cache import Conversion
+    from tests.support.backends import fetched
+
+    fetched(model=str(real_model))
+    return Conversion(CACHE / "bundles", real_model, "int8").path
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The docs say what the code does, and their local commands run."""
 
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from tests.support.server import ROOT
 from tests.support.settings_page import page
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SCRIPTS = [ROOT / "Dockerfile", *sorted(f for f in ROOT.glob("deploy/*.*") if f.is_file())]
 EXAMPLES = [
     pytest.param(language, block, id=f"{path.name}-{number}")
     for path in PAGES
@@ -31,6 +33,7 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs" / "settings.md").read_text() == page(), "run `make docs`"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "block"), EXAMPLES)
 def test_examples_run_against_a_real_server(language, block, real_server, tmp_path):
     if "curl " in block and not shutil.which("curl"):
@@ -69,3 +72,13 @@ def test_every_error_code_and_metric_is_explained(tiny_server):
     operations = (ROOT / "docs" / "operations.md").read_text()
     metrics = re.findall(r"^# TYPE gpt2run_(\w+)", tiny_server.get("/metrics").text, re.M)
     assert [name for name in (*STATUSES, *metrics) if f"`{name}" not in operations] == []
+
+
+@pytest.mark.parametrize("path", [*PAGES, *SCRIPTS], ids=lambda path: path.name)
+def test_the_modules_and_source_files_that_are_named_exist(path):
+    text = path.read_text()
+    for name in re.findall(r"(?<![\w/.-])gpt2run(?:\.[a-z_]+){2,}(?::\w+)?", text):
+        if not name.endswith(".local"):  # a host in a cluster
+            assert pkgutil.resolve_name(name)
+    for name in re.findall(r"`(\w+/[\w/]+\.(?:py|cc|h))`", text):
+        assert (ROOT / name).exists() or (ROOT / "src/gpt2run" / name).exists(), name

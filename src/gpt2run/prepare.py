@@ -1,37 +1,130 @@
-"""Makes a bundle where the user wants it."""
+"""Makes a bundle from any source: converts it, measures int8's KL, and falls back to float32."""
 
+import logging
 import shutil
+from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpt2run.backend.convert import convert
-from gpt2run.backend.device import Device
-from gpt2run.models.bundle.reader import FILES, Bundle, BundleManifest
-from gpt2run.models.bundle.writer import staged
+import msgspec
+import numpy as np
+
+from gpt2run.backend.native.backend import NativeBackend
+from gpt2run.backend.native.build import Kernels, NativeUnavailable, load_kernels
+from gpt2run.backend.quality import KL_SEQUENCES, measure_kl
+from gpt2run.backend.reference import final_hidden
+from gpt2run.host import machine
+from gpt2run.host.folders import scratch_folder
+from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
+from gpt2run.models.bundle.tensors import as_checkpoint
+from gpt2run.models.bundle.writer import staged, write_bundle, write_manifest
+from gpt2run.models.cache import Conversion
+from gpt2run.models.filenames import BUNDLE_FILES
+from gpt2run.models.formats.stored import Checkpoint
+from gpt2run.models.memory import MemoryBudget, conversion_bytes
+from gpt2run.models.precision import Precision, choose_precision, warn_of_harm
+from gpt2run.models.reading import read_model
 from gpt2run.models.sources import resolve
-from gpt2run.runner.bundles import describe, opened, require_precision
-from gpt2run.settings import Settings
+
+if TYPE_CHECKING:
+    from gpt2run.settings import Settings
+
+log = logging.getLogger(__name__)
+
+CALIBRATION_TOKENS = 128
 
 
-def prepare(source: str, out: Path, settings: Settings) -> BundleManifest:
+def prepare(source: str, out: Path, settings: "Settings") -> BundleManifest:
     """A bundle may be for another machine, so `auto` means int8 whatever this one has."""
-    precision = "int8" if settings.precision == "auto" else settings.precision
-    with (
-        staged(out) as stage,
-        resolve.fetched(source, settings.cache_dir) as path,
-        opened(path, settings.cache_dir) as model,
-    ):
+    precision = choose_precision(settings.precision, gpu=False)
+    with staged(out) as stage, scratch_folder(settings.cache_dir) as scratch:
+        path = resolve.fetch(source, scratch)
+        model = read_model(path, scratch)
         if not isinstance(model, Bundle):
-            label = describe(path, model)
+            label = _describe(path, model)
         elif model.precision == "float32" and settings.precision not in ("auto", "float32"):
-            label, model = model.manifest.source, model.as_checkpoint()
+            label, model = model.manifest.source, as_checkpoint(model)
         else:
-            require_precision(model, settings.precision)
-            for name in FILES:
+            model.require_precision(settings.precision)
+            for name in BUNDLE_FILES:
                 shutil.copyfile(model.folder / name, stage / name)
             return model.manifest
-        device = Device(settings.model_copy(update={"device": "cpu"}))
-        native = device.open if precision == "int8" and device.can_measure() else None
-        manifest = convert(model, stage, precision, label, native)
-        if device.harmed_by_int8(manifest):
-            manifest = convert(model, stage, "float32", label, None)
+        try:
+            native = precision == "int8"
+            kernels = load_kernels(settings.cache_dir, settings.kernels) if native else None
+        except NativeUnavailable as reason:
+            log.warning("int8's quality on this model goes unmeasured, because %s", reason)
+            kernels = None
+        return _convert(model, stage, precision, label, kernels, settings)
+
+
+def prepare_for_serving(
+    source: str,
+    settings: "Settings",
+    precision: Precision,
+    kernels: Kernels | None,
+    budget: MemoryBudget,
+    cache: Path,
+    scratch: Path,
+) -> Path:
+    """The folder of the source's bundle, in `cache` or `scratch`. The runner's child calls this."""
+
+    def check_room(size: int) -> None:
+        if machine.files_take_memory():
+            budget.require(size, f"on Cloud Run files live in memory, so {source}")
+
+    path = resolve.fetch(source, scratch, check_room)
+    if is_bundle(path):
+        return path
+    folder = scratch / "bundle"
+    if not resolve.in_bucket(source):
+        conversion = Conversion(cache, path, precision)
+        if conversion.open(settings.precision):
+            return conversion.path
+        conversion.clear()
+        folder = conversion.path
+    model = read_model(path, scratch)
+    if isinstance(model, Bundle):  # it came in an archive
+        return model.folder
+    needed = machine.anonymous_memory() + conversion_bytes(model.shape)
+    budget.require(needed, "converting the model", "serve a prepared bundle, or ")
+    with staged(folder) as stage:
+        _convert(model, stage, precision, _describe(path, model), kernels, settings)
+    return folder
+
+
+def _convert(
+    checkpoint: Checkpoint,
+    folder: Path,
+    precision: Precision,
+    label: str,
+    kernels: Kernels | None,
+    settings: "Settings",
+) -> BundleManifest:
+    """Without kernels, int8's KL goes unmeasured."""
+    shape, hidden = checkpoint.shape, None
+    if precision != "float32":
+        # Random tokens show the output layer's large channels as well as real text does.
+        length = min(CALIBRATION_TOKENS, shape.n_ctx)
+        token_ids = np.random.RandomState(0).randint(shape.n_vocab, size=(1, length))
+        hidden = final_hidden(checkpoint, token_ids)[0]
+    manifest = write_bundle(folder, checkpoint, precision, hidden, label)
+    if precision != "int8" or not kernels:
         return manifest
+    threads = settings.threads or machine.default_threads()
+    with closing(NativeBackend(Bundle(folder), KL_SEQUENCES, kernels, threads)) as backend:
+        kl = measure_kl(checkpoint, backend)
+    if choose_precision(settings.precision, False, "int8", kl) == "float32":
+        warn_of_harm(kl)
+        return write_bundle(folder, checkpoint, "float32", None, label)
+    manifest = msgspec.structs.replace(manifest, kl=kl)
+    write_manifest(folder, manifest)
+    return manifest
+
+
+def _describe(path: Path, checkpoint: Checkpoint) -> str:
+    """`run1 (model-1000)`. A folder in the hub's cache goes by its repository's name."""
+    path = path.absolute()
+    repository = path.parent.parent.name
+    name = repository[8:].replace("--", "/") if repository.startswith("models--") else path.name
+    return f"{name} ({checkpoint.label})"

@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from gpt2run.backend.native.instruction_sets import KernelsName
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.folders import expand_home
+from gpt2run.models.precision import Wanted
 
 PREFIX = "GPT2RUN_"
 _NAME = r"\w[\w.-]*"
@@ -51,12 +53,12 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu", "gpu"] = Field(
         "auto", description="`gpu` refuses to start without one."
     )
-    precision: Literal["auto", "int8", "float16", "float32"] = Field(
+    precision: Wanted = Field(
         "auto",
         description="`auto` is a bundle's own precision; otherwise float16 on a GPU, and int8 on "
         "a CPU where it can run and keeps the model's quality.",
     )
-    kernels: Literal["auto", "avx512-vnni", "avx2", "reference"] = Field(
+    kernels: Literal["auto", KernelsName] = Field(
         "auto", description="The instruction set for int8. `auto` takes the fastest."
     )
     xla: bool | None = Field(
@@ -69,7 +71,13 @@ class Settings(BaseSettings):
         None,
         ge=1,
         le=1024,
-        description="Sequences running at once. By default 16, or as many as fit the memory limit.",
+        description="Sequences running at once. By default 16, or with floats as many as fit.",
+    )
+    memory_limit: ByteSize | None = Field(
+        None,
+        ge=2**20,
+        description="The memory that the server may use, as `512MiB`. By default its cgroup's "
+        "limit, or else the machine's memory.",
     )
     max_queue: int = Field(
         64, ge=0, le=512, description="Sequences waiting. Past that, requests get 429."
@@ -156,14 +164,6 @@ class Settings(BaseSettings):
             except ValueError:
                 raise ValueError("should be tokens and a period, as 20000/hour") from None
         return rate
-
-    def named_models(self) -> list[tuple[str | None, str]]:
-        """Each `model` as its name, if it has one, and its source."""
-        named = ((re.fullmatch(rf"({_NAME})=(.+)", each, re.DOTALL), each) for each in self.model)
-        return [
-            (match[1], match[2]) if match and not os.path.exists(each) else (None, each)
-            for match, each in named
-        ]
 
     @field_validator("cache_dir")
     @classmethod

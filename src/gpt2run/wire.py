@@ -99,6 +99,13 @@ class Configure(Message):
     socket_path: str
 
 
+class FirstVocabulary(Message):
+    """The default model's, ahead of the first beat."""
+
+    key: str
+    vocabulary_json: bytes
+
+
 class Beat(Message):
     """The model is warm, and the engine is idle or has stepped since the last beat."""
 

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2run.backend.convert import mean_kl
-from gpt2run.backend.reference import final_hidden, log_softmax
+from gpt2run.backend.reference import final_hidden
+from gpt2run.backend.scores import log_softmax, mean_kl
+from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Draw, Job, Sampling, Span
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from tests.support.backends import KERNELS, PATHS, all_logits, backend_for
@@ -24,7 +25,10 @@ def model(tmp_path_factory):
     return write_transformers(tmp_path_factory.mktemp("odd"), SHAPE)
 
 
-@pytest.fixture(scope="module", params=PATHS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(p, marks=[pytest.mark.slow] * ("xla" in p)) for p in PATHS],
+)
 def path(request):
     return request.param
 
@@ -86,6 +90,7 @@ def distribution(logits, draw):
         st.sampled_from([0, 1e-9, 0.3, 0.9, 1, 1]),
         st.sampled_from([0, 0, 0.1, 1]),
         st.floats(0, 1, exclude_max=True),
+        st.none(),
     ),
     st.dictionaries(
         st.integers(0, 332),
@@ -101,7 +106,9 @@ def test_the_sampler_picks_the_token_at_its_point_of_the_distribution(
     for id, (penalty, addend) in adjustments.items():
         logits[id] = (logits[id] / penalty if logits[id] > 0 else logits[id] * penalty) + addend
     table = array("d", [value for id, pair in adjustments.items() for value in (id, *pair)])
-    chosen = backend.step([Span(0, 0, [token], draw, table)])[0].token_id
+    chosen = backend.step([Span(0, 0, [token], (draw._replace(adjustments=table),))])[0].token_ids[
+        0
+    ]
     shares = distribution(logits, draw)
     assert shares[chosen] > 0
     assert shares[:chosen].sum() - 1e-4 <= draw.uniform <= shares[: chosen + 1].sum() + 1e-4
@@ -115,18 +122,18 @@ def test_a_repetition_penalty_lowers_a_logit_of_either_sign(backend, pick, facto
     level_with_the_best = np.delete(logits, repeated).max() - logits[repeated] * factor
 
     def wins(addend):
-        span = Span(0, 0, [7], Draw(0, 0, 1, 0, 0.5), array("d", [repeated, 3, addend]))
-        return backend.step([span])[0].token_id == repeated
+        span = Span(0, 0, [7], (Draw(0, adjustments=array("d", [repeated, 3, addend])),))
+        return backend.step([span])[0].token_ids == [repeated]
 
     assert (wins(level_with_the_best - 0.01), wins(level_with_the_best + 0.01)) == (False, True)
 
 
-def test_each_sequence_gets_its_own_nudges_and_filters(backend):
+def test_each_sequence_gets_its_own_adjustments_and_filters(backend):
     def span(slot, token_ids, wanted):
-        return Span(slot, 0, token_ids, Draw(1, slot, 1, 0, 0.5), array("d", [wanted, 1, 99]))
+        return Span(slot, 0, token_ids, (Draw(1, slot, adjustments=array("d", [wanted, 1, 99])),))
 
     spans = [Span(0, 0, [1, 2]), span(1, [3, 4, 5], 11), span(2, [6], 22), span(3, [7], 33)]
-    assert [outcome.token_id for outcome in backend.step(spans)] == [None, 11, 22, 33]
+    assert [outcome.token_ids for outcome in backend.step(spans)] == [[], [11], [22], [33]]
 
 
 def test_scores_are_taken_before_any_filter(backend, path):
@@ -147,8 +154,37 @@ def test_min_tokens_holds_off_the_end_token(backend):
     assert tokens.index(SHAPE.end_id) == 3 == len(tokens) - 1
 
 
-def test_there_is_one_finalised_graph(backend):
-    assert backend.session.graph.finalized
+@settings(max_examples=25)
+@given(st.integers(0, 99), st.lists(st.integers(0, 4), min_size=12, max_size=12), st.booleans())
+def test_guessing_ahead_gives_the_tokens_of_plain_decoding(backend, path, seed, rights, penalised):
+    """Each step guesses that many tokens rightly, and then one wrongly."""
+    # Floats round by the span, so only a clear winner is sure to repeat.
+    sampling = Sampling(0.9 if path in KERNELS else 0, seed=seed, frequency_penalty=penalised * 2)
+    job = Job([TEXT[seed : seed + 3]], 12, sampling, top_logprobs=0)
+    rig = Rig(backend)
+    group = rig.submit(job)
+    (plain,) = rig.run().updates[group, 0]
+    (sequence,) = SequenceGroup(job, rig.card, 0).sequences
+    sequence.slot, steps = 1, 0
+    while not sequence.spent:
+        ahead = plain.token_ids[sequence.generated :][: rights[steps] + 1]
+        span = sequence.span(sequence.uncached, (*ahead[:-1], (ahead[-1] + 1) % SHAPE.n_vocab))
+        sequence.record(span, *backend.step([span]))
+        assert sequence.token_ids[-len(ahead) :] == ahead and sequence.uncached == 1
+        steps += 1
+    guessed = sequence.report()
+    assert guessed.token_ids == plain.token_ids
+    assert guessed.scores == plain.scores or path not in KERNELS
+
+
+def test_a_released_slot_keeps_the_tokens_that_it_was_told_to(backend):
+    expected = all_logits(backend, TEXT, 8, slot=1)[-8:]
+    backend.release(1, 70)
+    backend.release(0)
+    backend.release(2)
+    for at in range(70, len(TEXT), 8):
+        found = backend.logits(TEXT[at : at + 8], 1, at)
+    assert np.allclose(found, expected, atol=0.02)
 
 
 def test_the_vector_kernels_agree_bit_for_bit_with_any_thread_count(model):

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from gpt2run.backend.convert import mean_kl
+from gpt2run.backend.scores import mean_kl
 from gpt2run.engine.types import Job, Sampling
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.sources import hub
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training import base
-from tests.support.backends import all_logits, backend_for
+from tests.support.backends import VECTOR_KERNELS, all_logits, backend_for
 from tests.support.fakes import Rig
 from tests.support.models import tiny_shape, write_transformers
 from tests.support.reference import gpt2_simple_greedy, transformers_output
@@ -20,6 +20,8 @@ PASSAGE = (
     "was falling and the old men on the quay had said that no good would come of it."
 )
 GREEDY = Sampling(top_k=1)
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,7 @@ def wikitext(float32, tokenizer, test_data):
     return [(ids, all_logits(float32, ids)) for ids in (token_ids[:1024], token_ids[1024:2048])]
 
 
-@pytest.mark.parametrize("path", ["avx2", "avx512-vnni"])
+@pytest.mark.parametrize("path", VECTOR_KERNELS)
 def test_int8_keeps_the_quality_of_float32(path, real_model, wikitext):
     with backend_for(real_model, path, max_batch=1) as backend:
         kl = np.mean([mean_kl(exact, all_logits(backend, ids)) for ids, exact in wikitext])

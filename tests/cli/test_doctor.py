@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 
 import pytest
@@ -39,7 +40,7 @@ def test_a_template_that_serve_refuses_fails(text, message, tiny_model, tmp_path
 
 
 def test_too_little_memory_fails_with_the_fix(monkeypatch):
-    monkeypatch.setattr(machine, "memory_limit", lambda: 2**29)
+    monkeypatch.setattr(machine, "memory_limit", lambda: 2**27)
     *_, last = diagnose(load_settings())
     assert (last.topic, last.verdict, "--memory" in last.text) == ("Memory", "failed", True)
 
@@ -75,3 +76,12 @@ def test_each_gpu_problem_is_named(
     for topic, (verdict, words) in expected.items():
         assert found[topic].verdict == verdict
         assert words in found[topic].text + found[topic].fix
+
+
+def test_too_many_threads_and_a_missing_compiler_are_notes(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-c++")
+    cores, _, kernels = itertools.islice(
+        diagnose(load_settings(threads=256, cache_dir=tmp_path)), 3
+    )
+    assert (cores.verdict, "lower --threads" in cores.fix) == ("note", True)
+    assert (kernels.verdict, "install g++" in kernels.text) == ("note", True)

@@ -1,16 +1,16 @@
-import codecs
 import signal
 
 import pytest
 
-from gpt2run.errors import UserError
-from gpt2run.training.corpus import read_corpus
 from tests.support.checkpoints import read
+from tests.support.models import tiny_shape, write_transformers
 from tests.support.reference import gpt2_simple_greedy
 from tests.support.server import GPT2RUN, Server, gpt2run, wait_until
 
 # Each character decides the next, so a few steps learn it whichever passages they draw.
 TEXT = "jumpy-fox." * 140
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_learns_resumes_and_serves_as_gpt2_simple_would(tiny_model, tmp_path):
@@ -50,39 +50,17 @@ def test_it_starts_from_a_bundle_and_leaves_other_folders_alone(tiny_model, tmp_
 
 
 @pytest.mark.parametrize(
-    "data",
-    ["café\nau lait".encode(e) for e in ("utf-8", "utf-8-sig", "utf-16", "cp1252")]
-    + ["café\r\nau lait".encode()],
-)
-def test_text_in_any_usual_encoding(data, tmp_path):
-    (tmp_path / "a.txt").write_bytes(data)
-    assert read_corpus(tmp_path / "a.txt") == read_corpus(tmp_path) == "café\nau lait"
-
-
-@pytest.mark.parametrize(
-    ("content", "column"),
+    ("text", "sizes", "flags", "message"),
     [
-        ('text\n"a, b"\n\nc\n', None),
-        ("text\r\na, b\r\nc", None),
-        ('id,text\n1,"a, b"\n2,c\n,\n', "text"),
-        ('ID, TEXT\n1, "a, b"\n2, c\n', "text"),
-        ("sep=;\nid;text\n1;a, b\n2;c\n", "text"),
+        ("a", {}, [], "at least 16 tokens; got 1"),
+        (TEXT, {"tied": False}, [], "an untied output layer"),
+        (TEXT, {}, ["--learning-rate=1e30"], "diverged at step"),
     ],
+    ids=["short", "untied", "diverges"],
 )
-def test_a_csv_row_is_one_marked_text(content, column, tmp_path):
-    (tmp_path / "a.csv").write_bytes(codecs.BOM_UTF8 + content.encode())
-    expected = "<|startoftext|>a, b<|endoftext|>\n<|startoftext|>c<|endoftext|>\n"
-    assert read_corpus(tmp_path / "a.csv", column) == expected
-
-
-@pytest.mark.parametrize(("name", "content"), [("a.txt", " \n"), ("a.csv", "text\n")])
-def test_a_file_without_text_is_named(name, content, tmp_path):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(UserError, match=f"{name} holds no text"):
-        read_corpus(tmp_path / name)
-
-
-def test_a_csv_of_several_columns_is_not_guessed_at(tmp_path):
-    (tmp_path / "a.csv").write_text("id,text\n1,a\n")
-    with pytest.raises(UserError, match=r"\['id', 'text'\].*--column"):
-        read_corpus(tmp_path / "a.csv")
+def test_what_cannot_be_trained_is_named(text, sizes, flags, message, tmp_path):
+    (tmp_path / "text.txt").write_text(text)
+    model = write_transformers(tmp_path / "model", tiny_shape(**sizes))
+    arguments = [tmp_path / "text.txt", "--model", model, "--out", tmp_path / "run", "--steps=9"]
+    done = gpt2run("finetune", *arguments, *flags)
+    assert (done.returncode, message in done.stderr) == (1, True), done.stderr

@@ -23,21 +23,31 @@ def row(*cells):
 
 def hardware_rows(size):
     shape = SIZES[size]
-    service, host = cpu_service(shape, "int8"), memory.MemoryBudget.on_host(0, workers=1).taken
+    service = cpu_service(shape, "int8")
 
-    def needs(precision, fixed, batch):
+    def needs(precision, budget, batch):
         weights, slot = (
             memory.resident_bytes(shape, precision),
             memory.context_bytes(shape, precision),
         )
         return map(
-            size_text, (weights, slot, fixed + weights + slot, fixed + weights + batch * slot)
+            size_text,
+            (
+                weights,
+                slot,
+                budget.limit_for(weights + slot),
+                budget.limit_for(weights + batch * slot),
+            ),
         )
 
     files = [weights_bytes(shape, precision) for precision in ("int8", "float16", "float32")]
     return [
-        row(size, *needs("int8", host, 16), f"{service.cpu} vCPU, {service.memory_gib}Gi"),
-        row(size, *needs("float16", memory.GPU_WORKSPACE_BYTES, 32)),
+        row(
+            size,
+            *needs("int8", memory.MemoryBudget.on_host(0), 16),
+            f"{service.cpu} vCPU, {service.memory_gib}Gi",
+        ),
+        row(size, *needs("float16", memory.MemoryBudget.on_gpu(0), 32)),
         row(size, *(f"{size_text(each)}, {each * 8 / 600e6:.0f} s" for each in files)),
     ]
 

@@ -103,7 +103,7 @@ def test_the_pushed_image_is_the_one_deployed(built):
     assert built.tools.calls("docker", "tag") == [["docker", "tag", "gpt2run-plain", IMAGE]]
     assert built.tools.calls("docker", "push") == [["docker", "push", IMAGE]]
     [deploy] = built.tools.calls("gcloud")
-    assert {f"--image={IMAGE}", "--memory=2Gi"} <= set(deploy)
+    assert {f"--image={IMAGE}", "--memory=1Gi"} <= set(deploy)
     assert command_problems(deploy) == []
 
 

@@ -38,10 +38,13 @@ def test_repetition_covers_the_prompt_and_the_other_penalties_do_not():
     for token_id in (7, 7, 8):
         adjustments.count(token_id)
     assert rows(adjustments) == {5: (2, 0), 7: (2, 2), 8: (2, -0.75), 9: (1, 1)}
-    adjustments.ban(9)
-    assert rows(adjustments)[9] == (1, -math.inf)
-    adjustments.ban(None)
-    assert rows(adjustments)[9] == (1, 1)
+
+
+def test_the_end_token_is_ruled_out_for_a_while_and_looking_ahead_changes_nothing():
+    adjustments = LogitAdjustments(Sampling(logit_bias={9: 1}), [5], end_id=9, min_tokens=2)
+    adjustments.count(3)
+    assert rows(adjustments.after(4)) == {9: (1, 1)}
+    assert rows(adjustments) == {9: (1, -math.inf)}
 
 
 def test_a_plain_request_has_no_nudges():

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import pytest
 
 from gpt2run.errors import UserError
-from gpt2run.host import machine
-from gpt2run.models.memory import resident_bytes
+from gpt2run.models.memory import TENSORFLOW_BYTES, limit_needed, resident_bytes
+from gpt2run.models.sources.resolve import named_sources
 from gpt2run.prepare import prepare
-from gpt2run.runner.load import load, model_sources
 from gpt2run.settings import load_settings
+from tests.support.backends import fetched
 from tests.support.checkpoints import SHAPE, edit_json
 from tests.support.events import metric
 from tests.support.models import tiny_shape, write_transformers
@@ -66,7 +66,7 @@ def test_each_reply_is_that_of_the_model_served_alone(server, tiny_server, folde
     assert metric(server, "tokens_total", model="f", kind="generated") == 5 * 60
     assert metric(server, "busy_seconds_total", model="f") > 0
     mapped = [m.path for m in server.runner.memory_maps() if m.path.endswith("weights.bin")]
-    assert len(mapped) <= 3  # those that are loaded, and the last that was inspected
+    assert len(mapped) <= 3  # those that are loaded, and the last that was fetched
 
 
 def test_a_name_is_never_a_path(server, folder):
@@ -83,6 +83,7 @@ def test_a_model_that_cannot_load_fails_alone(server, name, words):
     assert server.generate(**FIELDS)["finish_reason"] == "length"
 
 
+@pytest.mark.slow
 def test_a_model_that_breaks_after_its_first_use_fails_alone(server, folder):
     server.post("/tokenize", json={"model": "e"})
     for name in "bcd":
@@ -113,13 +114,23 @@ def test_the_wait_for_a_first_use_is_bounded_in_time_and_number_and_drains(folde
         assert server.process.wait(30) == 0
 
 
-def test_a_conversion_must_fit_beside_the_models_that_are_loaded(folder, monkeypatch, tmp_path):
+def test_a_conversion_must_fit_beside_the_models_that_are_loaded(folder, tmp_path):
     other = write_transformers(tmp_path / "other")
-    catalogue = load(load_settings(model=(f"a={folder / 'models' / 'a'}", f"b={other}")))
-    catalogue.take_first().close()
-    monkeypatch.setattr(machine, "own_memory", machine.memory_limit)
+    limit = limit_needed(SHAPE, "int8", 16) + 10**6
+    catalogue = fetched(model=(f"a={folder / 'models' / 'a'}", f"b={other}"), memory_limit=limit)
+    catalogue.open("a").close()
     with pytest.raises(UserError, match=r"converting the model needs.*lower --weights-cache"):
-        catalogue.inspect("b")
+        catalogue.fetch("b")
+
+
+def test_a_float_model_must_leave_room_for_tensorflows_package(tiny_bundles):
+    models = tuple(f"{name}={path}" for name, path in tiny_bundles.items())
+    with pytest.raises(UserError, match="a model in float32 beside the others needs"):
+        fetched(model=models, memory_limit="512MiB").fetch("float32")
+    catalogue = fetched(model=models, memory_limit="1GiB")
+    before = catalogue.plan.weights_bytes
+    catalogue.fetch("float32")
+    assert before - catalogue.plan.weights_bytes == TENSORFLOW_BYTES
 
 
 def test_each_model_has_its_own_tokenizer(server):
@@ -154,6 +165,7 @@ def test_a_template_named_after_no_model_stops_the_start(folder, tiny_model):
         assert "templated.toml is named after no model" in failing.log
 
 
+@pytest.mark.slow
 def test_the_portable_path_evicts_too(folder):
     models = ",".join(f"{name}={folder / 'sources' / name}" for name in "ab")
     settings = {"precision": "float16", "xla": True, "max_batch": 1, "weights_cache": "500kB"}
@@ -165,9 +177,23 @@ def test_the_portable_path_evicts_too(folder):
 
 def test_names(monkeypatch):
     monkeypatch.setenv("GPT2RUN_MODEL", "gs://b/my run, v2.tar.gz, poems=x=y,z")
-    assert model_sources(load_settings()) == {
+    assert named_sources(load_settings().model) == {
         "my-run-v2": "gs://b/my run, v2.tar.gz",
         "poems": "x=y,z",
     }
     with pytest.raises(UserError, match="two models are named run1"):
-        model_sources(load_settings(model=("a/run1", "b/run1/")))
+        named_sources(("a/run1", "b/run1/"))
+
+
+def test_one_model_is_looked_up_by_its_name(server, tiny_server):
+    assert server.get("/v1/models/b").json()["id"] == "b"
+    assert server.get("/v1/models/nope").json()["error"]["code"] == "model_not_found"
+    assert tiny_server.get("/v1/models/any").json()["id"] == "tiny"
+
+
+def test_a_model_that_changes_after_its_first_use_is_refused(tmp_path):
+    catalogue = fetched(model=str(write_transformers(tmp_path / "model")))
+    catalogue.open("model").close()
+    write_transformers(tmp_path / "model", seed=1)
+    with pytest.raises(UserError, match="has changed since it was first read"):
+        catalogue.open("model")

@@ -41,6 +41,7 @@ def occupy(server, *queries):
     return clients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_a_dead_or_stalled_runner_fails_open_requests_and_the_container(server, fault):
     whole, streamed = occupy(server, ENDLESS, ENDLESS + "&stream=true")
@@ -55,10 +56,11 @@ def test_a_dead_or_stalled_runner_fails_open_requests_and_the_container(server, 
     assert not server.processes()
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_ends_the_container_even_when_its_client_has_left(slow_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import time\nfrom gpt2run.engine.loop import Engine\n"
-        "Engine._take_slots = lambda *_: time.sleep(1000)\n"
+        "import time\nfrom gpt2run.engine.kv_budget import KvBudget\n"
+        "KvBudget.take_releases = lambda *_: time.sleep(1000)\n"
     )
     with Server(model=slow_model, stall_s=3, env={"PYTHONPATH": str(tmp_path)}) as server:
         occupy(server, ENDLESS)[0].close()
@@ -83,6 +85,7 @@ def test_health_fails_while_the_runner_does_not_answer(slow_model):
         assert server.get("/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_idling_or_a_pause_of_the_whole_container_is_no_stall(server):
     time.sleep(4.5)
     (client,) = occupy(server, ENDLESS)
@@ -128,6 +131,7 @@ def test_a_drain_answers_every_request_with_what_it_has(command, slow_model, num
         idle.close()
 
 
+@pytest.mark.slow
 def test_slow_clients_hold_no_slot_and_delay_no_one(command, slow_model):
     start = b'POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 90\r\n\r\n{"length": 1}'
     with Server(command, model=slow_model, max_batch=1, max_queue=0) as server:

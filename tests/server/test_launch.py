@@ -113,3 +113,18 @@ def test_ctrl_c_during_the_first_imports_shows_no_traceback(tmp_path):
 def test_the_terminal_gives_what_the_route_does(tiny_server, tiny_model):
     done = gpt2run("generate", "-", "--model", tiny_model, "--seed", 4, "--length", 3, input="é\n")
     assert done.stdout == tiny_server.generate(prefix="é", seed=4, length=3)["text"] + "\n"
+
+
+def test_a_runner_that_is_killed_while_loading_is_blamed_on_memory(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import signal\nfrom gpt2run.runner.catalogue import Catalogue\n"
+        "Catalogue.fetch = lambda *_: signal.raise_signal(signal.SIGKILL)\n"
+    )
+    done = gpt2run("generate", env={"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, "for want of memory" in done.stderr) == (1, True)
+
+
+def test_the_terminal_reports_a_wrong_field_and_a_dropped_prefix(tiny_model):
+    assert "Error: length:" in gpt2run("generate", "--length", "x").stderr
+    done = gpt2run("generate", "z" * 200, "--model", tiny_model, "--length", 7)
+    assert "The model saw all but the first 80 tokens." in done.stderr

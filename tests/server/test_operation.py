@@ -1,4 +1,4 @@
-"""Metrics, leaks and the load generator, against a server with several workers."""
+"""Metrics and leaks, against a server with several workers."""
 
 import gc
 import json
@@ -6,15 +6,11 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from gpt2run.errors import UserError
-from gpt2run.loadtest.results import Percentiles, Sample, read_result, summarise
-from gpt2run.loadtest.traffic import Target
 from tests.support.events import metric
-from tests.support.server import Server, free_port, gpt2run, wait_until
+from tests.support.server import Server, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +47,7 @@ def test_every_request_has_one_outcome_and_leaves_nothing_behind(server):
     wait_until(lambda: server.occupancy() == (0, 0) and open_files() <= before)
 
 
+@pytest.mark.slow
 def test_a_missed_deadline_returns_the_text_so_far(server):
     with server.get("/?length=1000&deadline_ms=4000&stream=1", stream=True) as reply:
         server.runner.suspend()
@@ -60,51 +57,3 @@ def test_a_missed_deadline_returns_the_text_so_far(server):
     assert summary["finish_reason"] == "deadline"
     assert summary["usage"]["completion_tokens"] < 1000
     wait_until(lambda: metric(server, "deadlines_total", result="missed") == 1)
-
-
-def test_bench_measures_both_loops_and_saves_what_it_prints(server, tmp_path):
-    before = metric(server, "requests_total", route="/generate", outcome="ok")
-    done = gpt2run(
-        *("bench", server.url, "--concurrency=1,12", "--rate=20", "--seconds=1", "--stream"),
-        *("--max-requests=15", "--tokens=200", "--prompt-tokens=30"),
-        *("--out", tmp_path / "result.json", "--plot", tmp_path / "plot.png"),
-    )
-    result = read_result(tmp_path / "result.json")
-    alone, crowded, open_loop = result.points
-    assert (result.workload.prompt_tokens, result.server["max_batch"]) == (30, 4)
-    assert (alone.refused, crowded.refused > 0, open_loop.rate) == (0, True, 20)
-    assert alone.tokens_per_s == pytest.approx(alone.good * 200 / alone.seconds)
-    assert alone.first_token_s.p50 < alone.latency_s.p50
-    assert all(0 < point.sent <= 15 and not point.failed for point in result.points)
-    expected = before + 1 + sum(point.good for point in result.points)
-    wait_until(
-        lambda: metric(server, "requests_total", route="/generate", outcome="ok") == expected
-    )
-    assert f"{alone.tokens_per_s:.0f}" in done.stdout
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize("path", ["/", "/generate", "/v1/"])
-def test_bench_takes_the_urls_that_clients_are_given(server, path):
-    assert Target(server.url + path).ask("/ready")["max_batch"] == 4
-
-
-def test_bench_explains_a_wrong_url():
-    assert "expected a URL" in gpt2run("bench", "localhost:8080").stderr
-    assert "no gpt2run server answers" in gpt2run("bench", f"http://127.0.0.1:{free_port()}").stderr
-
-
-def test_goodput_counts_only_what_was_whole_and_on_time():
-    samples = [Sample("whole", 1, 10), Sample("whole", 3, 10), Sample("cut", 1, 4)]
-    point = summarise([*samples, Sample("refused", 0.1), Sample("failed", 9)], 2, deadline_s=2)
-    assert (point.good, point.late, point.refused, point.failed) == (1, 2, 1, 1)
-    assert (point.tokens_per_s, point.goodput_per_s) == (12, 5)
-    assert Percentiles.of(range(1, 101)) == Percentiles(50, 95, 99)
-
-
-def test_a_stored_result_of_format_1_opens_and_a_later_one_asks_for_an_upgrade(tmp_path):
-    result = read_result(Path(__file__).parents[1] / "fixtures" / "bench-v1.json")
-    assert [point.concurrency for point in result.points] == [1, 16, None]
-    (tmp_path / "later.json").write_text('{"version": 2}')
-    with pytest.raises(UserError, match="upgrade"):
-        read_result(tmp_path / "later.json")

@@ -1,16 +1,17 @@
 """Real backends, opened as the runner opens them."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
 
-from gpt2run.backend.native.backend import load_kernels
-from gpt2run.backend.native.build import NativeUnavailable
-from gpt2run.runner.load import load
+from gpt2run.backend.native.build import NativeUnavailable, load_kernels
+from gpt2run.backend.native.instruction_sets import INSTRUCTION_SETS
+from gpt2run.runner.catalogue import Catalogue
 from gpt2run.settings import load_settings
 
-KERNELS = ["reference", "avx2", "avx512-vnni"]
+KERNELS = list(INSTRUCTION_SETS)
+VECTOR_KERNELS = [name for name in KERNELS if name != "reference"]
 PATHS = {name: {"precision": "int8", "kernels": name} for name in KERNELS} | {
     "float32": {"precision": "float32"},
     "float32-xla": {"precision": "float32", "xla": True},
@@ -18,21 +19,25 @@ PATHS = {name: {"precision": "int8", "kernels": name} for name in KERNELS} | {
 }
 
 
+def fetched(**settings):
+    """A catalogue whose default model has been fetched."""
+    catalogue = Catalogue(load_settings(**settings))
+    catalogue.fetch(catalogue.default)
+    return catalogue
+
+
 @contextmanager
 def backend_for(model, path="auto", max_batch=4, **more):
-    settings = load_settings(model=str(model), max_batch=max_batch, **PATHS.get(path, {}), **more)
-    if path in KERNELS[1:]:
+    if path in VECTOR_KERNELS:
         try:
-            load_kernels(settings.cache_dir, path)
+            load_kernels(load_settings(**more).cache_dir, path)
         except NativeUnavailable as reason:
             if "cannot run" not in str(reason):
                 raise
             pytest.skip(str(reason))
-    backend = load(settings).take_first()
-    try:
+    catalogue = fetched(model=str(model), max_batch=max_batch, **PATHS.get(path, {}), **more)
+    with closing(catalogue.open(catalogue.default)) as backend:
         yield backend
-    finally:
-        backend.close()
 
 
 def all_logits(backend, token_ids, chunk=None, slot=0):

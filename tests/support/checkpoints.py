@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2run.models.formats.checkpoint import open_checkpoint
+from gpt2run.models.reading import read_model
 from gpt2run.models.sources import resolve
 from gpt2run.text.vocabulary import Vocabulary
 from tests.support.models import MERGES, TOKENS, random_weights, tiny_shape, write_json
@@ -18,8 +18,7 @@ WEIGHTS = random_weights(SHAPE)
 
 def read(source):
     with tempfile.TemporaryDirectory() as scratch:
-        model = resolve.unpacked(resolve.fetch(str(source)), Path(scratch))
-        checkpoint = open_checkpoint(model, Path(scratch))
+        checkpoint = read_model(resolve.fetch(str(source), Path(scratch)), Path(scratch))
         tensors = {name: checkpoint.read(name) for name in checkpoint.shape.tensors()}
     return replace(checkpoint, read=tensors.__getitem__)
 

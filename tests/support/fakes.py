@@ -32,11 +32,14 @@ class SumBackend:
             before = self.caches.get(span.slot, [])[: span.start]
             assert len(before) == span.start
             self.caches[span.slot] = before + span.token_ids
-            outcomes.append(Outcome(sum(self.caches[span.slot]) % 997 if span.draw else None))
+            cache = self.caches[span.slot]
+            ends = range(len(cache) - len(span.draws) + 1, len(cache) + 1)
+            outcomes.append(Outcome([sum(cache[:end]) % 997 for end in ends], []))
         return outcomes
 
-    def release(self, slot):
-        del self.caches[slot]
+    def release(self, slot, keep_tokens=0):
+        if kept := self.caches.pop(slot, [])[:keep_tokens]:
+            self.caches[slot] = kept
 
 
 def sums(prompt_ids, count):
@@ -48,7 +51,7 @@ def sums(prompt_ids, count):
 
 def card_of(backend, name="a", size_bytes=1):
     sizes = (backend.n_vocab, backend.n_ctx, backend.end_id, backend.prefill_chunk)
-    return ModelCard(name, *sizes, size_bytes)
+    return ModelCard(name, *sizes, size_bytes, kv_block_bytes=1)
 
 
 class Rig:

@@ -144,3 +144,7 @@ def _lives(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def has_python_tensorflow(process):
+    return any("_pywrap_tensorflow" in mapping.path for mapping in process.memory_maps())

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2run.backend.gpt2 import residual_stream
-from gpt2run.models.formats.checkpoint import Checkpoint
+from gpt2run.backend.scores import log_softmax
+from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.shape import Floats
 
 
@@ -19,12 +20,6 @@ def final_hidden(checkpoint: Checkpoint, token_ids: NDArray[np.int64]) -> Floats
     return ops.normalise(residual_stream(ops, checkpoint.shape.n_layer), "ln_f").reshape(
         *token_ids.shape, -1
     )
-
-
-def log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(axis=-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return shifted
 
 
 class _Reference:
@@ -48,7 +43,7 @@ class _Reference:
         name: str,
         norm: str = "",
         gelu: bool = False,
-        residual: Floats | None = None,
+        residual: "Floats | None" = None,
     ) -> Floats:
         y = (self.normalise(x, norm) if norm else x) @ self._read(f"{name}/w")
         y += self._read(f"{name}/b")

@@ -12,7 +12,9 @@ _COLOURS = {"ok": "green", "note": "yellow", "failed": "red"}
 
 
 @click.command("doctor")
-@options_from(Settings, *MODEL_SETTINGS, "template", "workers", "max_batch", "gpu_memory")
+@options_from(
+    Settings, *MODEL_SETTINGS, "template", "workers", "max_batch", "memory_limit", "gpu_memory"
+)
 def command(**flags: Any) -> None:
     """Check that this machine can serve the model.
 
@@ -21,8 +23,7 @@ def command(**flags: Any) -> None:
     from gpt2run.server.diagnosis import diagnose
 
     settings = settings_from(flags)
-    for repeats_a_finding in ("gpt2run.runner.load", "gpt2run.backend.device"):
-        logging.getLogger(repeats_a_finding).setLevel(logging.ERROR)
+    logging.getLogger("gpt2run.backend.device").setLevel(logging.ERROR)  # it repeats a finding
     failed = False
     for finding in diagnose(settings):
         verdict = click.style(f"{finding.verdict:6}", _COLOURS[finding.verdict])

@@ -7,6 +7,7 @@ import contextlib
 import os
 import select
 import socket
+import threading
 from collections import deque
 from typing import Self, TypeVar
 
@@ -32,6 +33,7 @@ class Channel:
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
         self._unframer = Unframer()
+        self._sending = threading.Lock()
         self._inbox: deque[Message] = deque()
 
     def __enter__(self) -> Self:
@@ -45,7 +47,8 @@ class Channel:
 
     def send(self, message: Message) -> None:
         try:
-            self.socket.sendall(frame(message))
+            with self._sending:
+                self.socket.sendall(frame(message))
         except OSError:
             raise RunnerGone("the model's process has stopped") from None
 

@@ -1,7 +1,8 @@
 """The error that a caller gets: one table from its code to a status, and one shape of JSON."""
 
 import math
-from typing import Any
+
+from typing_extensions import TypedDict
 
 STATUSES = {
     "invalid_request": 400,
@@ -26,6 +27,17 @@ STATUSES = {
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Error(TypedDict):
+    error: ErrorDetail
+
+
 class ApiError(Exception):
     def __init__(
         self,
@@ -42,7 +54,7 @@ class ApiError(Exception):
         if code == "model_unavailable" or (retry_after_s or 0) > 60:
             self.headers["x-should-retry"] = "false"  # or OpenAI's client retries by itself
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Error:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {
             "error": {

@@ -5,12 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import structs
+from typing_extensions import TypedDict
 
 from gpt2run import wire
 from gpt2run.client.channel import ANSWER_TIMEOUT_S, connect
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Job, Score, Update
 from gpt2run.text.continuation import Continuation
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,7 @@ class Generation:
                 wholes[piece.index].extend(piece)
         return wholes
 
-    def usage(self) -> dict[str, int]:
+    def usage(self) -> Usage:
         prompt_tokens = sum(map(len, self.order.job.prompts))
         return {
             "prompt_tokens": prompt_tokens,

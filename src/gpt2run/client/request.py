@@ -1,10 +1,11 @@
-"""`/` and `/generate`: gpt-2-cloud-run's API."""
+"""The request and the reply of gpt-2-cloud-run's API, for `/generate` and `gpt2run generate`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from gpt2run.client.fields import (
     IS_COUNT,
@@ -16,7 +17,7 @@ from gpt2run.client.fields import (
     Temperature,
     fill_template,
 )
-from gpt2run.client.generation import Generation, Order
+from gpt2run.client.generation import Generation, Order, Usage
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Job, Sampling
 from gpt2run.text.template import Template
@@ -41,6 +42,19 @@ class GenerateRequest(GenerationFields):
     nsamples: Samples = Field(1, description="Texts to write. If given, the reply has `texts`.")
 
 
+class Summary(TypedDict):
+    finish_reason: str
+    seed: int
+    usage: Usage
+    finish_reasons: NotRequired[list[str]]
+    prefix_tokens_dropped: NotRequired[int]
+
+
+class GenerateReply(Summary):
+    text: str
+    texts: NotRequired[list[str]]
+
+
 @dataclass(frozen=True)
 class GenerateExchange:
     order: Order
@@ -48,30 +62,32 @@ class GenerateExchange:
     dropped: int
     lists_texts: bool
 
-    def reply(self, generation: Generation) -> Json:
+    def reply(self, generation: Generation) -> GenerateReply:
         wholes = generation.whole()
         texts = [(self.opening + whole.text).lstrip("\n") for whole in wholes]
-        reply = {"text": texts[0]} | ({"texts": texts} if self.lists_texts else {})
-        return reply | self._summary(generation, [whole.finish for whole in wholes])
+        summary = self._summary(generation, [whole.finish or "" for whole in wholes])
+        if self.lists_texts:
+            return {"text": texts[0], "texts": texts, **summary}
+        return {"text": texts[0], **summary}  # type: ignore[typeddict-item]
 
     def events(self, generation: Generation) -> Iterator[list[Json]]:
         """Each sample's pieces join to its text in `reply`. The last event is the summary."""
         samples, opening = range(self.order.job.size), self.opening.lstrip("\n")
         begun = [bool(opening) for _ in samples]
-        reasons: list[str | None] = [None for _ in samples]
+        reasons = ["" for _ in samples]
         yield [{"index": index, "text": opening} for index in samples if opening]
         for pieces in generation:
             events = []
             for piece in pieces:
-                reasons[piece.index] = piece.finish
+                reasons[piece.index] = piece.finish or ""
                 if text := piece.text if begun[piece.index] else piece.text.lstrip("\n"):
                     begun[piece.index] = True
                     events.append({"index": piece.index, "text": text})
             yield events
-        yield [{"index": 0, "text": ""} | self._summary(generation, reasons)]
+        yield [{"index": 0, "text": "", **self._summary(generation, reasons)}]
 
-    def _summary(self, generation: Generation, reasons: list[str | None]) -> Json:
-        summary: Json = {
+    def _summary(self, generation: Generation, reasons: list[str]) -> Summary:
+        summary: Summary = {
             "finish_reason": reasons[0],
             "seed": self.order.job.sampling.seed,
             "usage": generation.usage(),

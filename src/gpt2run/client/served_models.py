@@ -79,11 +79,18 @@ class ServedModels:
             card, key = found.card, found.vocabulary_key
             tokenizer = tokenizers.get(key) or self._tokenizers.get(key)
             if tokenizer is None:
-                vocabulary = msgspec.json.decode(found.vocabulary_json or b"", type=Vocabulary)
-                tokenizer = Tokenizer(vocabulary)
+                tokenizer = self.learn_vocabulary(key, found.vocabulary_json or b"")
             if len(self._described) >= NAMES_KEPT:
                 self._described = {}
             self._described[name] = card, key
+        self._keep(key, tokenizer)
+        return ServedModel(card, tokenizer, self.template(card.name), self._max_length)
+
+    def learn_vocabulary(self, key: str, vocabulary_json: bytes) -> Tokenizer:
+        tokenizer = Tokenizer(msgspec.json.decode(vocabulary_json, type=Vocabulary))
+        self._keep(key, tokenizer)
+        return tokenizer
+
+    def _keep(self, key: str, tokenizer: Tokenizer) -> None:
         others = [pair for pair in self._tokenizers.items() if pair[0] != key]
         self._tokenizers = dict([*others, (key, tokenizer)][-TOKENIZERS_KEPT:])
-        return ServedModel(card, tokenizer, self.template(card.name), self._max_length)

@@ -1,5 +1,6 @@
 """The step loop: schedule, run, record."""
 
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +21,8 @@ class Limits:
     max_batch: int
     max_queue: int
     default_deadline_s: float = 0  # 0 is none
-    weights_budget_bytes: float = float("inf")
+    weights_budget_bytes: float = math.inf
+    kv_budget_bytes: float = math.inf
 
 
 @dataclass
@@ -42,19 +44,20 @@ class Progress:
     reports: list[tuple[SequenceGroup, Update]] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     load: Load | None = None  # answer with `loaded` or `load_failed`
-    evicted: list[Backend] = field(default_factory=list)  # close these before that load
+    evicted: dict[str, Backend] = field(default_factory=dict)  # close these before that load
 
 
 class Engine:
     """One thread calls `run_round`. Any other may call the rest, and never waits for a step."""
 
     def __init__(self, limits: Limits, costs: Costs, clock: Callable[[], float]) -> None:
-        self.scheduler = Scheduler(limits.max_batch, Residency(limits.weights_budget_bytes))
+        self.scheduler = Scheduler(
+            limits.max_batch, Residency(limits.weights_budget_bytes), limits.kv_budget_bytes
+        )
         self.gate = Gate(self.scheduler, costs, limits.max_queue, limits.default_deadline_s)
         self.rounds = 0
         self._costs, self._clock = costs, clock
         self._backends: dict[str, Backend] = {}
-        self._slot_models: dict[int, str] = {}
         self._lock = threading.Lock()
         self._changed = threading.Event()
         self._last_step_at = self._next_report_at = clock()
@@ -122,14 +125,15 @@ class Engine:
             progress = Progress(self._end_overdue())
             steps, progress.load = self.scheduler.plan()
             if progress.load:
-                progress.evicted = [self._backends.pop(name) for name in progress.load.evict]
+                progress.evicted = {name: self._backends.pop(name) for name in progress.load.evict}
             spans = {name: [s.span(count) for s, count in step] for name, step in steps.items()}
         report_due = bool(steps) and started_at >= self._next_report_at
         if report_due:
             self._next_report_at = started_at + REPORT_EVERY_S
 
+        for name, slot, keep_tokens in self.scheduler.kv.take_releases():
+            self._backends[name].release(slot, keep_tokens)
         for name, step in steps.items():
-            self._take_slots(name, spans[name])
             outcomes = self._backends[name].step(spans[name])
             with self._lock:
                 self._last_step_at = self._clock()
@@ -152,25 +156,17 @@ class Engine:
         """Returns whether there is something to report now."""
         if sequence.finish:  # cancelled during the step
             return False
-        timing.prompt_tokens += min(sequence.prompt_left, len(span.token_ids))
+        timing.prompt_tokens += len(span.token_ids[: max(0, sequence.prompt_length - span.start)])
+        before = sequence.generated
         reason = sequence.record(span, outcome)
-        drew = outcome.token_id is not None
-        first = drew and len(sequence.generated) == 1
-        timing.new_tokens += drew
+        drew = sequence.generated > before
+        first = drew and not before
+        timing.new_tokens += sequence.generated - before
         if first:
             timing.first_token_waits_s.append(self._last_step_at - sequence.group.arrived_at)
         if reason:
             self._end([sequence], reason)
         return bool(reason) or (sequence.job.incremental and drew and (first or report_due))
-
-    def _take_slots(self, name: str, spans: list[Span]) -> None:
-        """So that `max_batch` bounds the caches of all models together."""
-        for span in spans:
-            if span.start == 0:
-                before = self._slot_models.get(span.slot, name)
-                if before != name and before in self._backends:
-                    self._backends[before].release(span.slot)
-                self._slot_models[span.slot] = name
 
     def _end_overdue(self) -> list[tuple[SequenceGroup, Update]]:
         now = self._clock()

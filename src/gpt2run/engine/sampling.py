@@ -1,5 +1,6 @@
 """A sequence's random numbers and penalties, which depend on nothing outside it."""
 
+import copy
 import math
 from array import array
 from collections import Counter
@@ -27,9 +28,9 @@ class RandomStream:
         temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
         self._filters = (temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
-    def draw(self, number: int) -> Draw:
+    def draw(self, number: int, adjustments: "array[float] | None" = None) -> Draw:
         bits = _mix((self._key + (number + 1) * _GOLDEN) & _MASK)
-        return Draw(*self._filters, (bits >> 11) / 2**53)
+        return Draw(*self._filters, (bits >> 11) / 2**53, adjustments)
 
 
 class LogitAdjustments:
@@ -39,32 +40,40 @@ class LogitAdjustments:
     penalties cover generated tokens only, as in OpenAI's API.
     """
 
-    def __init__(self, sampling: Sampling, prompt_ids: Iterable[int]) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt_ids: Iterable[int], end_id: int = 0, min_tokens: int = 0
+    ) -> None:
+        """`end_id` is ruled out until `min_tokens` have been counted."""
         self.table = array("d")  # flat (token, repetition penalty, addend)
-        self._sampling = sampling
+        self._sampling, self._end_id, self._end_wait = sampling, end_id, min_tokens
         self._rows: dict[int, int] = {}
         self._generated: Counter[int] = Counter()
         self._prompt = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
-        self._banned: int | None = None
         self._penalises = bool(
             sampling.repetition_penalty != 1
             or sampling.presence_penalty
             or sampling.frequency_penalty
         )
-        for token_id in (*self._prompt, *sampling.logit_bias):
+        for token_id in (*self._prompt, *sampling.logit_bias, *[end_id] * bool(min_tokens)):
             self._refresh(token_id)
 
     def count(self, token_id: int) -> None:
         if self._penalises:
             self._generated[token_id] += 1
             self._refresh(token_id)
+        if self._end_wait:
+            self._end_wait -= 1
+            self._refresh(self._end_id)
 
-    def ban(self, token_id: int | None) -> None:
-        """Rules one token out, or with None lets it back."""
-        before, self._banned = self._banned, token_id
-        for changed in {before, token_id}:
-            if changed is not None:
-                self._refresh(changed)
+    def after(self, token_id: int) -> "LogitAdjustments":
+        """What these would be if that token came next. They do not change."""
+        if not (self._penalises or self._end_wait):
+            return self
+        twin = copy.copy(self)
+        twin.table, twin._rows = self.table[:], self._rows.copy()
+        twin._generated = self._generated.copy()
+        twin.count(token_id)
+        return twin
 
     def _refresh(self, token_id: int) -> None:
         sampling, count = self._sampling, self._generated[token_id]
@@ -72,7 +81,7 @@ class LogitAdjustments:
         addend = sampling.logit_bias.get(token_id, 0.0)
         if count:
             addend -= sampling.presence_penalty + count * sampling.frequency_penalty
-        if token_id == self._banned:
+        if token_id == self._end_id and self._end_wait:
             addend = -math.inf
         at = self._rows.setdefault(token_id, len(self.table))
         self.table[at : at + 3] = array("d", (token_id, penalty, addend))

@@ -1,8 +1,9 @@
 """Decides which sequences hold the slots, and what each step feeds them."""
 
-import heapq
+import math
 from typing import NamedTuple, TypeVar
 
+from gpt2run.engine.kv_budget import KvBudget
 from gpt2run.engine.residency import Load, Residency
 from gpt2run.engine.sequence import Sequence, SequenceGroup
 
@@ -18,12 +19,12 @@ class Round(NamedTuple):
 class Scheduler:
     """Continuous batching: sequences join and leave between steps, and none is ever pre-empted."""
 
-    def __init__(self, max_batch: int, residency: Residency) -> None:
+    def __init__(self, max_batch: int, residency: Residency, kv_bytes: float = math.inf) -> None:
         self.max_batch = max_batch
+        self.kv = KvBudget(max_batch, kv_bytes)
         self.residency = residency
         self.running: list[Sequence] = []  # in order of starting
         self.waiting: dict[SequenceGroup, list[Sequence]] = {}  # in order of arrival
-        self._free_slots = list(range(max_batch))  # a heap: low slots keep fewer pages resident
 
     @property
     def waiting_count(self) -> int:
@@ -46,7 +47,7 @@ class Scheduler:
         else:
             self.running.remove(sequence)
             group.running -= 1
-            heapq.heappush(self._free_slots, sequence.slot)
+            self.kv.free(sequence.slot)
         group.unfinished -= 1
         if not group.unfinished:
             self.residency.leave(group)
@@ -54,14 +55,16 @@ class Scheduler:
     def plan(self) -> Round:
         """A token for each sequence that is generating, and up to a chunk of the oldest prompts."""
         load = self.residency.pin(self.waiting)
+        for name in load.evict if load else ():
+            self.kv.forget(name)
         self._fill_slots()
         steps: dict[str, Step] = {}
         chunk_left: dict[str, int] = {}
         for sequence in self.running:
             model, count = sequence.group.model, 1
-            if sequence.prompt_left:
+            if sequence.uncached > 1:
                 left = chunk_left.get(model.name, model.prefill_chunk)
-                count = min(sequence.prompt_left, left)
+                count = min(sequence.uncached, left)
                 chunk_left[model.name] = left - count
             if count:
                 steps.setdefault(model.name, []).append((sequence, count))
@@ -73,13 +76,13 @@ class Scheduler:
 
         def twin_of(sequence: Sequence) -> Sequence:
             twin = _shallow(sequence)
-            twin.group = groups[sequence.group]
+            twin.group, twin.token_ids = groups[sequence.group], sequence.token_ids.copy()
             return twin
 
         twin = Scheduler(self.max_batch, self.residency.clone())
         twin.running = list(map(twin_of, self.running))
         twin.waiting = {groups[t]: list(map(twin_of, queue)) for t, queue in self.waiting.items()}
-        twin._free_slots = self._free_slots.copy()
+        twin.kv = self.kv.clone()
         return twin
 
     def _fill_slots(self) -> None:
@@ -88,7 +91,7 @@ class Scheduler:
         So a job of many samples cannot keep others out, and length plays no part in the order.
         """
         resident = self.residency.resident
-        while self._free_slots:
+        while len(self.running) < self.max_batch:
             group = None
             for each in self.waiting:
                 ready = each.pinned and each.model.name in resident
@@ -99,8 +102,10 @@ class Scheduler:
             if group is None:
                 return
             sequence = self.waiting[group][0]
+            if not self.kv.fits(group.model, sequence.max_length):
+                return  # no shorter one may overtake it, or it could wait for ever
             self._leave_queue(sequence)
-            sequence.slot = heapq.heappop(self._free_slots)
+            sequence.slot = self.kv.reserve(group.model, sequence.max_length)
             group.running += 1
             self.running.append(sequence)
 

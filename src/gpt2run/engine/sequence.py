@@ -20,74 +20,86 @@ class SequenceGroup:
 
 
 class Sequence:
+    """One list of tokens, and a count of those that are in the KV cache."""
+
     def __init__(self, group: SequenceGroup, index: int) -> None:
         self.group, self.job, self.index = group, group.job, index
-        self.prompt_ids = self.job.prompts[index // self.job.samples]
+        self.token_ids = self.job.prompts[index // self.job.samples].copy()
+        self.cached = 0
+        self.prompt_length = len(self.token_ids)
+        self.max_length = self.prompt_length + self.job.max_tokens
         self.slot: int | None = None
-        self.fed = 0  # tokens that are in the cache
-        self.prompt_left, self.tokens_left = len(self.prompt_ids), self.job.max_tokens
-        self.generated: list[int] = []
         self.finish: FinishReason | None = None
-        self._random = RandomStream(self.job.sampling, index % self.job.samples)
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
-        self._reported = 0
+        self._reported = self.prompt_length
 
-    @cached_property
-    def _adjustments(self) -> LogitAdjustments:
-        adjustments = LogitAdjustments(self.job.sampling, self.prompt_ids)
-        if self.job.min_tokens and self.job.stop_at_end_token:
-            adjustments.ban(self.group.model.end_id)
-        return adjustments
+    @property
+    def uncached(self) -> int:
+        return len(self.token_ids) - self.cached
 
-    def span(self, count: int) -> Span:
-        """The next `count` tokens of the prompt, or once that is fed the last one drawn."""
-        assert self.slot is not None
-        job, end = self.job, self.fed + count
-        token_ids = self.generated[-1:] or self.prompt_ids[self.fed : end]
-        next_ids = self.prompt_ids[self.fed + 1 : end + 1] if job.score_prompt else ()
-        draws = end >= len(self.prompt_ids) and job.max_tokens > 0
-        draw = self._random.draw(len(self.generated)) if draws else None
-        return Span(
-            self.slot,
-            self.fed,
-            token_ids,
-            draw,
-            self._adjustments.table,
-            job.top_logprobs,
-            next_ids,
-        )
-
-    def advance(self, count: int) -> None:
-        """Counts tokens as fed. Each from the prompt's last onwards yields a new one."""
-        self.fed += count
-        if count >= self.prompt_left:
-            self.tokens_left -= count - max(0, self.prompt_left - 1)
-        self.prompt_left = max(0, self.prompt_left - count)
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - self.prompt_length
 
     @property
     def spent(self) -> bool:
-        return self.tokens_left <= 0 and not self.prompt_left
+        """It has all its tokens. The last one drawn is never fed."""
+        return len(self.token_ids) >= self.max_length and self.cached >= self.prompt_length
+
+    @cached_property
+    def _random(self) -> RandomStream:
+        return RandomStream(self.job.sampling, self.index % self.job.samples)
+
+    @cached_property
+    def _adjustments(self) -> LogitAdjustments:
+        job, prompt_ids = self.job, self.token_ids[: self.prompt_length]
+        min_tokens = job.min_tokens if job.stop_at_end_token else 0
+        return LogitAdjustments(job.sampling, prompt_ids, self.group.model.end_id, min_tokens)
+
+    def span(self, count: int, guesses: tuple[int, ...] = ()) -> Span:
+        """Feeds `count` of the uncached tokens. If those are the last, it draws the next one.
+
+        It then also feeds any guesses at the tokens to come, and draws after each.
+        """
+        assert self.slot is not None
+        job, start, end = self.job, self.cached, self.cached + count
+        token_ids, draws = self.token_ids[start:end], []
+        if end == len(self.token_ids) < self.max_length:
+            adjustments = self._adjustments
+            draws.append(self._random.draw(self.generated, adjustments.table))
+            for guess in guesses[: self.max_length - end - 1]:
+                adjustments = adjustments.after(guess)
+                token_ids.append(guess)
+                draws.append(self._random.draw(self.generated + len(draws), adjustments.table))
+        scored = min(end + 1, self.prompt_length) if job.score_prompt and not self.generated else 0
+        next_ids = tuple(self.token_ids[start + 1 : scored])
+        return Span(self.slot, start, token_ids, tuple(draws), job.top_logprobs, next_ids)
 
     def record(self, span: Span, outcome: Outcome) -> FinishReason | None:
-        """Takes in a step's outcome, and returns the reason to finish if there is one."""
-        self.advance(len(span.token_ids))
-        if outcome.scores:
-            self._prompt_scores += outcome.scores[: len(span.next_ids)]
-            self._scores += outcome.scores[len(span.next_ids) :]
-        if outcome.token_id is None:
-            return "length" if self.spent else None
-        self.generated.append(outcome.token_id)
-        self._adjustments.count(outcome.token_id)
-        if len(self.generated) == self.job.min_tokens:
-            self._adjustments.ban(None)
-        if outcome.token_id == self.group.model.end_id and self.job.stop_at_end_token:
-            return "stop"
+        """Takes in a step's outcome, and returns the reason to finish if there is one.
+
+        A draw counts only while every guess before it was right.
+        """
+        self.cached = min(span.start + len(span.token_ids), len(self.token_ids))
+        if span.next_ids:
+            self._prompt_scores[span.start :] = outcome.scores[: len(span.next_ids)]
+        guesses = span.token_ids[self.cached - span.start :]
+        for number, token_id in enumerate(outcome.token_ids):
+            self.token_ids.append(token_id)
+            self._adjustments.count(token_id)
+            if outcome.scores:
+                self._scores.append(outcome.scores[len(span.next_ids) + number])
+            if token_id == self.group.model.end_id and self.job.stop_at_end_token:
+                return "stop"
+            if guesses[number : number + 1] != [token_id]:
+                break
+            self.cached += 1
         return "length" if self.spent else None
 
     def report(self) -> Update:
         """All that has not been reported yet."""
-        new = self.generated[self._reported :]
+        new = self.token_ids[self._reported :]
         update = Update(self.index, new, self._scores, self._prompt_scores, self.finish)
-        self._reported, self._scores, self._prompt_scores = len(self.generated), [], []
+        self._reported, self._scores, self._prompt_scores = len(self.token_ids), [], []
         return update

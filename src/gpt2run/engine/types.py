@@ -1,12 +1,17 @@
 """The nouns that the workers, the engine and the backends share."""
 
 from array import array
-from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
 FinishReason = Literal["length", "stop", "deadline", "shutdown", "cancelled"]
+
+KV_BLOCK = 64  # the tokens in which the KV cache is stored and budgeted
+
+
+def kv_blocks(tokens: int) -> int:
+    return -(-tokens // KV_BLOCK)
 
 
 class Sampling(Struct, frozen=True):
@@ -83,28 +88,28 @@ class Refused(Exception):
 class Draw(NamedTuple):
     """How to pick one token. `uniform` is a point on the distribution, in order of token id."""
 
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    uniform: float
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.5
+    adjustments: "array[float] | None" = None  # flat (token, repetition penalty, addend)
 
 
 class Span(NamedTuple):
-    """One sequence's part in a step: tokens that continue the cache in `slot` from `start`."""
+    """One sequence's part in a step: tokens that continue the KV cache in `slot` from `start`."""
 
     slot: int
     start: int
     token_ids: list[int]
-    draw: Draw | None = None  # picks the token that follows the span
-    adjustments: "array[float] | None" = None  # flat (token, repetition penalty, addend)
+    draws: tuple[Draw, ...] = ()  # for its last rows; each picks the token that follows its row
     top_logprobs: int | None = None
-    next_ids: Sequence[int] = ()  # known tokens to score, which follow the first rows
+    next_ids: tuple[int, ...] = ()  # known tokens to score, which follow the first rows
 
 
 class Outcome(NamedTuple):
-    token_id: int | None
-    scores: Sequence[Score] = ()  # of the span's `next_ids`, then of the drawn token
+    token_ids: list[int]  # one for each draw
+    scores: list[Score]  # of the span's `next_ids`, then of the drawn tokens
 
 
 class ModelCard(Struct, frozen=True):
@@ -115,15 +120,16 @@ class ModelCard(Struct, frozen=True):
     n_ctx: int
     end_id: int
     prefill_chunk: int  # prompt tokens that one step may take without holding up the others
-    size_bytes: int = 0  # against the weights budget
+    size_bytes: int = 0  # against the weights cache
+    kv_block_bytes: int = 0  # against the KV cache's budget; 0 if `size_bytes` counts it all
 
 
 class Backend(Protocol):
-    """One loaded model, with its session and its cache."""
+    """One loaded model, with its session and its KV cache."""
 
-    def step(self, spans: Sequence[Span]) -> list[Outcome]: ...
+    def step(self, spans: list[Span]) -> list[Outcome]: ...
 
-    def release(self, slot: int) -> None:
-        """Another model has the slot now, so its cache here may be given back."""
+    def release(self, slot: int, keep_tokens: int = 0) -> None:
+        """The slot's KV cache beyond that many tokens is not needed, and may be given back."""
 
     def close(self) -> None: ...

@@ -46,3 +46,10 @@ def configure_logging(log_format: str = "auto") -> None:
         logger.handlers = [handler]
         logger.setLevel(level)
         logger.propagate = False
+
+
+def quieten_tensorflow() -> None:
+    """Call this before its libraries load."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # oneDNN prints a notice that no level hides, and keeps a plan for every shape that it has seen.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

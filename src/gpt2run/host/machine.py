@@ -68,7 +68,14 @@ def _text(path: Path) -> str:
         return ""
 
 
-def own_memory() -> int:
+def anonymous_memory() -> int:
+    """This process's, without the pages of mapped files, which the kernel can take back."""
     import psutil
 
-    return psutil.Process().memory_info().rss
+    memory = psutil.Process().memory_info()
+    return memory.rss - int(getattr(memory, "shared", 0))
+
+
+def files_take_memory() -> bool:
+    """As on Cloud Run, whose writable file system is in RAM."""
+    return "K_SERVICE" in os.environ and "KUBERNETES_SERVICE_HOST" not in os.environ

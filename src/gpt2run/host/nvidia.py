@@ -1,9 +1,12 @@
 """What the NVIDIA driver says of this machine's cards, asked without TensorFlow."""
 
 import ctypes
+import importlib.util
 from dataclasses import dataclass
+from pathlib import Path
 
 DRIVER_LIBRARY = "libcuda.so.1"
+CUDA_MAJOR = 12  # that TensorFlow 2.22 is built with
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,16 @@ def cards() -> list[NvidiaCard]:
         if not failed:
             found.append(NvidiaCard(name.value.decode(), memory.value, (major.value, minor.value)))
     return found
+
+
+def has_runtime() -> bool:
+    """Whether CUDA's own libraries are installed, from pip or on the system, beside the driver."""
+    spec = importlib.util.find_spec("nvidia")
+    folders = spec and spec.submodule_search_locations
+    if any(Path(folder, "cuda_runtime").is_dir() for folder in folders or ()):
+        return True
+    try:
+        ctypes.CDLL(f"libcudart.so.{CUDA_MAJOR}")
+    except OSError:
+        return False
+    return True

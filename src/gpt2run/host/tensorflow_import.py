@@ -2,12 +2,11 @@
 
 import gc
 import logging
-import os
 from typing import Any
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# oneDNN prints a notice that no level hides, and keeps a plan for every shape that it has seen.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+from gpt2run.host.logs import quieten_tensorflow
+
+quieten_tensorflow()
 
 # The import makes a million objects that all stay alive, so collecting among them only costs time.
 gc.disable()
@@ -20,3 +19,4 @@ finally:
 logging.getLogger("tensorflow").setLevel(logging.ERROR)
 
 tf: Any = tensorflow
+Tensor = Any

@@ -11,10 +11,6 @@ from gpt2run.errors import UserError
 LARGEST_TEXT_BYTES = 64 * 2**20
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "lost+found")
-
-
 def read_text(path: Path, expected: str) -> str:
     try:
         with path.open("rb") as file:

@@ -1,13 +1,15 @@
 """A GPT-2's sizes, and the tensors that a model of those sizes has."""
 
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
-import numpy as np
 from msgspec import Meta, Struct
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+if TYPE_CHECKING:  # the native path serves without NumPy
+    import numpy as np
+    from numpy.typing import NDArray
+
+Floats: TypeAlias = "NDArray[np.float32]"
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 
 

@@ -5,6 +5,7 @@ It is crash-only. Any failure ends the process, and the master then ends the con
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -14,7 +15,8 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from gpt2run import wire
 from gpt2run.client.channel import Channel, RunnerGone
@@ -22,10 +24,12 @@ from gpt2run.engine.loop import Engine
 from gpt2run.errors import UserError
 from gpt2run.host.folders import remove_stand_ins
 from gpt2run.host.logs import configure_logging
+from gpt2run.runner.catalogue import Catalogue
 from gpt2run.runner.connection import Connection
 from gpt2run.runner.dispatcher import Dispatcher
-from gpt2run.runner.load import load
-from gpt2run.settings import Settings
+
+if TYPE_CHECKING:
+    from gpt2run.settings import Settings
 
 log = logging.getLogger("gpt2run.runner")
 
@@ -36,7 +40,10 @@ class Runner:
     def __init__(self, master: Channel) -> None:
         self._master = master
         start = master.expect(wire.Configure, None)
-        self._settings = Settings.model_validate_json(start.settings_json)
+        # The master has validated these. pydantic would add a fifth to this process's start.
+        values = json.loads(start.settings_json)
+        values["cache_dir"] = Path(values["cache_dir"])
+        self._settings = cast("Settings", SimpleNamespace(**values))
         self._socket_path = Path(start.socket_path)
         self._engine: Engine | None = None
 
@@ -48,9 +55,15 @@ class Runner:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             self._in_thread(self._follow_master)
-            return Dispatcher(load(self._settings), self._settings)
+            catalogue = Catalogue(self._settings)
+            catalogue.fetch(catalogue.default, self._share)
+            return Dispatcher(catalogue, self._settings)
         finally:
             signal.signal(signal.SIGINT, _carry_on)
+
+    def _share(self, key: str, vocabulary_json: bytes) -> None:
+        """The master builds the tokenizer while TensorFlow loads here."""
+        self._in_thread(lambda: self._master.send(wire.FirstVocabulary(key, vocabulary_json)))
 
     async def _serve(self, dispatcher: Dispatcher) -> None:
         loop = asyncio.get_running_loop()

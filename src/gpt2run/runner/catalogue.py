@@ -1,142 +1,214 @@
-"""The models that a server may load, and the opening and closing of each."""
+"""The models that a server may load, and which of them are fetched, open or failed.
+
+Every model, the first one too, goes the same way: `fetch`, which converts if need be, then `open`.
+"""
 
 import contextlib
 import ctypes
 import gc
 import hashlib
+import logging
 import threading
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpt2run.backend.base import SessionBackend
 from gpt2run.backend.device import Device
-from gpt2run.console.wording import size_text
-from gpt2run.engine.types import ModelCard
+from gpt2run.console.wording import excerpt, size_text
+from gpt2run.engine.types import Backend, ModelCard, Refusal, Refused
 from gpt2run.errors import UserError
 from gpt2run.host import machine
-from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.bundle.reader import Bundle
-from gpt2run.models.memory import MemoryBudget, context_bytes, resident_bytes
-from gpt2run.runner.bundles import Bundles
-from gpt2run.settings import Settings
+from gpt2run.host.child import call_in_child
+from gpt2run.host.folders import scratch_folder, writable_folder
+from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
+from gpt2run.models.cache import Conversion
+from gpt2run.models.memory import MemoryBudget, MemoryPlan, resident_bytes
+from gpt2run.models.precision import Precision, warn_of_harm
+from gpt2run.models.sources import resolve
+
+if TYPE_CHECKING:
+    from gpt2run.settings import Settings
+
+log = logging.getLogger(__name__)
 
 VOCABULARIES_KEPT = 8
+# A model that failed is not fetched again for this long, however often it is asked for.
+FAILURE_KEPT_S = 10
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     card: ModelCard
-    compute_precision: Precision
-    fingerprint: str
+    precision: Precision
+    manifest: BundleManifest
     vocabulary_key: str  # equal for models whose tokenizers are
 
 
 class Catalogue:
-    """Making one loads the first model. The others are not touched until they are asked for."""
+    plan: MemoryPlan  # made for the first model that is fetched
 
-    def __init__(self, sources: dict[str, str], settings: Settings, host: MemoryBudget) -> None:
-        self.sources = sources
-        self.default = next(iter(sources))
+    def __init__(self, settings: "Settings") -> None:
+        self._settings = settings
+        self.memory_limit = settings.memory_limit or machine.memory_limit()
+        self._host = MemoryBudget.on_host(self.memory_limit, settings.workers)
+        self._host.require(0, "the server, before any model,")
+        self._open_bytes: dict[str, int] = {}
+        self.sources = resolve.named_sources(settings.model, self._listing())
+        self.default = next(iter(self.sources))
         self.entries: dict[str, Entry] = {}
         self.vocabularies: dict[str, bytes] = {}  # the latest few, by key
         self._device = Device(settings)
-        self._bundles = Bundles(settings, self._device, host)
         self._lock = threading.Lock()
-        self._spare: dict[str, Bundle] = {}  # the last one inspected, which is often loaded next
+        self._spare: dict[str, Bundle] = {}  # the last one fetched, which is often opened next
+        self._failures: dict[str, tuple[Refusal, float]] = {}  # with the time to try again
 
-        bundle = self._bundles.obtain(sources[self.default])
-        room, compute_precision = (
-            self._device.room(host),
-            self._device.compute_precision(bundle.manifest),
-        )
-        weights, slot = (
-            resident_bytes(bundle.shape, compute_precision),
-            context_bytes(bundle.shape, compute_precision),
-        )
-        asked = settings.weights_cache if len(sources) > 1 else None
-        # Native caches share the slots' memory among all models. A portable one is its model's own.
-        self._shared_slot_bytes = slot if compute_precision == "int8" else 0
-        self.max_batch = room.max_batch(
-            max(weights, asked or 0) if compute_precision == "int8" else weights,
-            slot,
-            settings.max_batch,
-        )
-        shared = self.max_batch * self._shared_slot_bytes
-        self.budget_bytes = asked or room.free - shared
-        room.require(self.budget_bytes + shared, "the weights cache", "lower --weights-cache, or ")
+    def served_name(self, name: str) -> str:
+        if not name or len(self.sources) == 1:
+            return self.default
+        if name not in self.sources:
+            message = f"there is no model {excerpt(name)}; /v1/models lists them"
+            raise Refused(Refusal("model_not_found", message))
+        return name
 
-        self._enter(self.default, bundle, compute_precision)
-        started_at = time.monotonic()
-        self._first = [self.open(self.default)]
-        self.first_load_s = time.monotonic() - started_at
-        self.facts = {
-            "model": self.default,
-            "source": bundle.manifest.source,
-            "fingerprint": bundle.manifest.fingerprint,
-            "parameters": bundle.shape.parameters,
-            **self._device.facts(compute_precision),
-            "max_batch": self.max_batch,
-        }
-
-    def take_first(self) -> SessionBackend:
-        """The first model's backend, once: a reference kept here would outlive its eviction."""
-        return self._first.pop()
-
-    def inspect(self, name: str) -> Entry:
-        """Fetches and converts the model if need be, which may take minutes."""
-        bundle = self._obtain(name)
-        return self._enter(name, bundle, self._device.compute_precision(bundle.manifest))
-
-    def open(self, name: str) -> SessionBackend:
-        """A warm backend for a model that has been inspected."""
-        backend = self._device.open(
-            self._obtain(name), self.max_batch, self.entries[name].compute_precision
-        )
-        try:
-            backend.warm_up()
-        except BaseException:
-            backend.close()
-            raise
-        return backend
-
-    def _obtain(self, name: str) -> Bundle:
-        with self._lock:
-            spare = self._spare.pop(name, None)
-        # What a download or a conversion needs must fit beside the models that are loaded.
-        bundles = replace(self._bundles, room=self._bundles.room.with_runner(machine.own_memory()))
-        bundle = spare or bundles.obtain(self.sources[name])
-        if name in self.entries and bundle.manifest.fingerprint != self.entries[name].fingerprint:
-            bundle.close()
-            raise UserError(f"{self.sources[name]} has changed since it was first read; restart")
-        return bundle
-
-    def _enter(self, name: str, bundle: Bundle, compute_precision: Precision) -> Entry:
-        shape = bundle.shape
-        shared = self._shared_slot_bytes if compute_precision == "int8" else 0
-        own_cache = self.max_batch * max(0, context_bytes(shape, compute_precision) - shared)
-        size = resident_bytes(shape, compute_precision) + own_cache
-        if size > self.budget_bytes:
-            bundle.close()
-            cache = f" ({size_text(own_cache)} of it for --max-batch windows)" if own_cache else ""
-            raise UserError(
-                f"{name} needs {size_text(size)}{cache}, and --weights-cache is "
-                f"{size_text(self.budget_bytes)}"
-            )
-        chunk = self._device.prefill_chunk(compute_precision)
-        card = ModelCard(name, shape.n_vocab, shape.n_ctx, shape.end_id, chunk, size)
+    def fetch(self, name: str, share: Callable[[str, bytes], None] | None = None) -> Entry:
+        """May take minutes. `share` is given the vocabulary as soon as it has been read."""
+        bundle = self._bundle(name)
         key = hashlib.sha256(bundle.vocabulary_json).hexdigest()
+        if share:
+            share(key, bundle.vocabulary_json)
+        try:
+            precision = self._device.precision(bundle.manifest)
+            card = self._card(name, bundle, precision)
+        except BaseException:
+            bundle.close()
+            raise
+        if precision == "float32":
+            warn_of_harm(bundle.manifest.kl)
         with self._lock:
             others = [pair for pair in self.vocabularies.items() if pair[0] != key]
             self.vocabularies = dict([*others, (key, bundle.vocabulary_json)][-VOCABULARIES_KEPT:])
-            self.entries[name] = Entry(card, compute_precision, bundle.manifest.fingerprint, key)
+            self.entries[name] = Entry(card, precision, bundle.manifest, key)
             for unused in self._spare.values():
                 unused.close()
             self._spare = {name: bundle}
         return self.entries[name]
 
+    def open(self, name: str) -> SessionBackend:
+        """A warm backend for a model that has been fetched."""
+        entry = self.entries[name]
+        backend = self._device.open(self._bundle(name), self.plan.max_batch, entry.precision)
+        try:
+            backend.warm_up()
+        except BaseException:
+            backend.close()
+            raise
+        self._open_bytes[name] = entry.card.size_bytes
+        return backend
 
-def return_freed_memory() -> None:
-    """A closed session's graph is full of cycles, and glibc keeps what is freed unless asked."""
-    gc.collect()
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    def close(self, backends: dict[str, Backend]) -> None:
+        """Empties `backends`. A closed graph is full of cycles, and glibc keeps what is freed."""
+        while backends:
+            self._open_bytes.pop(name := next(iter(backends)))
+            backends.pop(name).close()
+        gc.collect()
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def fail(self, name: str, error: Exception) -> Refusal:
+        message = f"the model {name} cannot be loaded: {error}".encode(errors="replace").decode()
+        log.error("%s", message, exc_info=None if isinstance(error, UserError) else error)
+        refusal = Refusal("model_unavailable", message)
+        self._failures[name] = refusal, time.monotonic() + FAILURE_KEPT_S
+        return refusal
+
+    def require_no_failure(self, name: str) -> None:
+        if name in self._failures and time.monotonic() < self._failures[name][1]:
+            raise Refused(self._failures[name][0])
+
+    @property
+    def facts(self) -> dict[str, str | int]:
+        """Of the default model, for /ready."""
+        entry = self.entries[self.default]
+        return {
+            "model": self.default,
+            "source": entry.manifest.source,
+            "fingerprint": entry.manifest.fingerprint,
+            "parameters": entry.manifest.shape.parameters,
+            **self._device.facts(entry.precision),
+            "max_batch": self.plan.max_batch,
+        }
+
+    def _listing(self) -> dict[str, str]:
+        place = self._settings.models_dir
+        if place and resolve.in_bucket(place):  # Google's client would stay in memory
+            return dict(self._in_child("gpt2run.models.sources.resolve:models_in", place))
+        return resolve.models_in(place) if place else {}
+
+    def _in_child(self, function: str, *arguments: object) -> Any:
+        niceness = 19 if self._open_bytes else 0  # running streams go first
+        log_format = self._settings.log_format
+        return call_in_child(function, *arguments, log_format=log_format, niceness=niceness)
+
+    def _bundle(self, name: str) -> Bundle:
+        with self._lock:
+            spare = self._spare.pop(name, None)
+        bundle = spare or self._obtain(self.sources[name])
+        known = self.entries.get(name)
+        if known and bundle.manifest.fingerprint != known.manifest.fingerprint:
+            bundle.close()
+            raise UserError(f"{self.sources[name]} has changed since it was first read; restart")
+        return bundle
+
+    def _obtain(self, source: str) -> Bundle:
+        """Downloading and converting happen in a child. What is ready on the disk needs none."""
+        settings, path = self._settings, resolve.find_local(source)
+        if path and is_bundle(path):
+            return Bundle(path).require_precision(settings.precision)
+        precision, cache = self._device.precision(), settings.cache_dir / "bundles"
+        kernels = self._device.kernels if precision == "int8" else None
+        for folder in dict.fromkeys((cache, cache := writable_folder(cache))):
+            if path and (bundle := Conversion(folder, path, precision).open(settings.precision)):
+                return bundle
+        budget = self._host
+        if self._open_bytes and not self._device.card:
+            loaded = sum(self._open_bytes.values()) + self.plan.kv_bytes
+            budget = budget.less(loaded, "lower --weights-cache, or ")
+        with scratch_folder(settings.cache_dir) as scratch:
+            arguments = source, settings, precision, kernels, budget, cache, scratch
+            folder = self._in_child("gpt2run.prepare:prepare_for_serving", *arguments)
+            bundle = Bundle(folder, written_here=True)
+            return bundle.require_precision(settings.precision)
+
+    def _card(self, name: str, bundle: Bundle, precision: Precision) -> ModelCard:
+        """Raises unless the model fits."""
+        settings, shape = self._settings, bundle.shape
+        files = 0  # that take memory beside the weights that are resident
+        if bundle.written_here and machine.files_take_memory() and not self._device.card:
+            mapped = resident_bytes(shape, precision) if precision == "int8" else 0
+            files = bundle.manifest.weights.bytes - mapped
+        host = self._host
+        if precision != "int8":  # from now on TensorFlow's Python package is in memory too
+            host = MemoryBudget.on_host(self.memory_limit, settings.workers, precision)
+        if not self.entries:
+            asked = settings.weights_cache if len(self.sources) > 1 else None
+            budget = self._device.gpu_budget() or host.less(files)
+            plan = budget.plan(shape, precision, settings.max_batch, asked)
+            plan = plan if asked else plan._replace(weights_bytes=plan.weights_bytes + files)
+        else:
+            plan = self.plan
+            if host != self._host:
+                room = min(plan.weights_bytes, host.free - plan.kv_bytes)
+                largest = max(each.card.size_bytes for each in self.entries.values())
+                host.require(largest + plan.kv_bytes, f"a model in {precision} beside the others")
+                plan = plan._replace(weights_bytes=room)
+        size, block = plan.charges(shape, precision)
+        if size + files > plan.weights_bytes:
+            own = size - resident_bytes(shape, precision)
+            cache = f" ({size_text(own)} of it for its KV cache)" if own else ""
+            raise UserError(
+                f"{name} needs {size_text(size + files)}{cache}, and --weights-cache is "
+                f"{size_text(plan.weights_bytes)}"
+            )
+        self.plan, self._host = plan, host
+        chunk = self._device.prefill_chunk(precision)
+        return ModelCard(name, shape.n_vocab, shape.n_ctx, shape.end_id, chunk, size + files, block)

@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 import prometheus_client as prometheus
-import psutil
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from gpt2run import __version__
 from gpt2run.engine.loop import Engine, Timing
 from gpt2run.engine.sequence import SequenceGroup
-from gpt2run.host import machine
 from gpt2run.wire import Answered
 
 SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -17,11 +15,11 @@ SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, facts: Mapping[str, object]) -> None:
+    def __init__(self, engine: Engine, facts: Mapping[str, object], memory_limit: int) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._engine = engine
         self._registry = registry = prometheus.CollectorRegistry()
-        self._memory_limit = machine.memory_limit()
+        self._memory_limit = memory_limit
 
         def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(f"gpt2run_{name}", text, labels, registry=registry)
@@ -77,12 +75,16 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """The gauges, read as they are asked for."""
+        import psutil
+
         scheduler = self._engine.scheduler
         running, waiting = self._engine.occupancy()
         for name, text, value in (
             ("sequences_running", "Sequences that hold a slot.", running),
             ("sequences_waiting", "Sequences in the queue.", waiting),
             ("slots", "The most sequences that run at once.", scheduler.max_batch),
+            ("kv_cache_bytes", "The budget for the int8 KV cache.", scheduler.kv.budget_bytes),
+            ("kv_cache_reserved_bytes", "By running sequences.", scheduler.kv.reserved_bytes),
             ("memory_bytes", "Resident memory of the runner.", psutil.Process().memory_info().rss),
             ("memory_limit_bytes", "The container's limit.", self._memory_limit),
             ("weights_cache_bytes", "The budget for models.", scheduler.residency.budget_bytes),

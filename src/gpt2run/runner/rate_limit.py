@@ -3,10 +3,6 @@
 import time
 from collections import Counter
 
-from limits import parse_many
-from limits.storage import MemoryStorage
-from limits.strategies import FixedWindowRateLimiter
-
 from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Job, Refusal, Refused
 
@@ -15,8 +11,12 @@ class RateLimit:
     """A job reserves all that it could use, and pays at its end for what it did use."""
 
     def __init__(self, rates: str | None) -> None:
-        self._rates = parse_many(rates) if rates else []
-        self._limiter = FixedWindowRateLimiter(MemoryStorage())
+        self._rates = []
+        if rates:  # `limits` is slow to import
+            from limits import parse_many, storage, strategies
+
+            self._rates = parse_many(rates)
+            self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
         self._payers: dict[SequenceGroup, str] = {}
         self._reserved: Counter[str] = Counter()
 
@@ -48,7 +48,7 @@ class RateLimit:
         if self._rates:
             payer = self._payers.pop(group)
             self._reserved -= Counter({payer: _most_tokens(group.job)})
-            used = sum(min(s.fed, len(s.prompt_ids)) + len(s.generated) for s in group.sequences)
+            used = sum(min(s.cached, s.prompt_length) + s.generated for s in group.sequences)
             for rate in self._rates:
                 self._limiter.hit(rate, payer, cost=used)
 

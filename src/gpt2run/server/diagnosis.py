@@ -4,18 +4,19 @@ import importlib.metadata
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from gpt2run.backend.native.build import NativeUnavailable
+from gpt2run.backend.native.build import NativeUnavailable, load_kernels
 from gpt2run.client.served_models import ServedModels
 from gpt2run.console.wording import counted, size_text
+from gpt2run.engine.types import KV_BLOCK
 from gpt2run.errors import UserError
 from gpt2run.host import machine, nvidia
+from gpt2run.host.nvidia import CUDA_MAJOR
 from gpt2run.models.memory import MemoryBudget
-from gpt2run.runner.load import load
+from gpt2run.runner.catalogue import Catalogue
 from gpt2run.settings import Settings
 from gpt2run.web.app import RESERVED_FIELDS
 
 OLDEST_CAPABILITY = (6, 0)  # that TensorFlow's wheels hold code for
-CUDA_MAJOR = 12  # that TensorFlow 2.22 is built with
 
 
 class Finding(NamedTuple):
@@ -26,7 +27,7 @@ class Finding(NamedTuple):
 
 
 def diagnose(settings: Settings) -> Iterator[Finding]:
-    quota, limit = machine.cpu_quota(), machine.memory_limit()
+    quota, limit = machine.cpu_quota(), settings.memory_limit or machine.memory_limit()
     threads = settings.threads or machine.default_threads()
     cores = f"{quota:g} of {machine.cpu_name()}; {counted(threads, 'compute thread')}"
     if threads > max(1, quota):
@@ -45,8 +46,6 @@ def diagnose(settings: Settings) -> Iterator[Finding]:
 
 
 def _kernels(settings: Settings) -> Finding:
-    from gpt2run.backend.native.backend import load_kernels
-
     try:
         return Finding("Kernels", "ok", load_kernels(settings.cache_dir, settings.kernels).name)
     except NativeUnavailable as reason:
@@ -56,8 +55,6 @@ def _kernels(settings: Settings) -> Finding:
 
 
 def _gpu(settings: Settings) -> Iterator[Finding]:
-    from gpt2run.host.tensorflow_import import tf
-
     bad: Literal["note", "failed"] = "failed" if settings.device == "gpu" else "note"
     version = nvidia.driver_cuda_version()
     if version is None:
@@ -85,6 +82,8 @@ def _gpu(settings: Settings) -> Iterator[Finding]:
     else:
         yield Finding("GPU", "ok", text)
 
+    from gpt2run.host.tensorflow_import import tf
+
     try:
         runtime = importlib.metadata.version(f"nvidia-cuda-runtime-cu{CUDA_MAJOR}")
     except importlib.metadata.PackageNotFoundError:
@@ -101,10 +100,13 @@ def _model(settings: Settings) -> Finding:
     """Loads it and its template as `serve` would, with the same checks."""
     try:
         models = ServedModels(settings.template, RESERVED_FIELDS)
-        catalogue = load(settings)
-        catalogue.take_first().close()
+        catalogue = Catalogue(settings)
+        card = catalogue.fetch(catalogue.default).card
+        catalogue.open(card.name).close()
         models.require_templates_used(catalogue.sources)
     except UserError as error:
         return Finding("Model", "failed", str(error))
     text = "{source} fits and runs: {precision} on the {device}, batches of up to {max_batch}"
+    if card.kv_block_bytes:
+        text += f", {catalogue.plan.kv_bytes // card.kv_block_bytes * KV_BLOCK:,} tokens at once"
     return Finding("Model", "ok", text.format_map(catalogue.facts))

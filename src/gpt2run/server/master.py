@@ -73,11 +73,12 @@ class Master:
             )
             try:
                 app = arbiter.app.wsgi()  # the workers' imports overlap with the runner's
-                self._runner.wait_until_warm()
+                models = getattr(app, "extensions", {}).get("gpt2run.models")
+                self._runner.wait_until_warm(models and models.learn_vocabulary)
                 self._max_batch = int(ask(Probe(), Status).facts["max_batch"])
-                if models := getattr(app, "extensions", {}).get("gpt2run.models"):
+                if models:
                     models.require_templates_used(models.names())
-                    models.get()  # builds the tokenizer once, for every worker to inherit
+                    models.get()  # once, for every worker to inherit
             except BaseException:
                 self._runner.stop()
                 raise

@@ -3,47 +3,45 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
-import sys
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gpt2run import wire
 from gpt2run.client.channel import Channel, RunnerGone
 from gpt2run.errors import UserError
+from gpt2run.host.child import ending
 from gpt2run.host.folders import private_folder
-from gpt2run.settings import Settings
+from gpt2run.server.head_start import take_runner
+
+if TYPE_CHECKING:
+    from gpt2run.settings import Settings
 
 # A longer gap between two checks means that this process was paused too, which is no stall.
 LONGEST_TICK_S = 1.5
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: "Settings") -> None:
         self._stall_s = settings.stall_s
         # A socket's path must be short, which TMPDIR often is not.
         self._folder = private_folder("/tmp", "/dev/shm", None)
         path = os.environ[wire.SOCKET_VARIABLE] = str(self._folder / "runner")
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gpt2run.runner", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # so that Ctrl-C reaches only the master
-            )
+        self._process, ours = take_runner()
         self._channel = Channel(ours)
         self._channel.send(wire.Configure(settings.model_dump_json(), path))
         self._silent_s, self._checked_at = 0.0, time.monotonic()
 
-    def wait_until_warm(self) -> None:
+    def wait_until_warm(self, meanwhile: Callable[[str, bytes], object] | None = None) -> None:
+        """`meanwhile` is given the default model's vocabulary, and its key, while that loads."""
         try:
-            message = self._channel.receive(None)
+            while isinstance(message := self._channel.receive(None), wire.FirstVocabulary):
+                if meanwhile:
+                    meanwhile(message.key, message.vocabulary_json)
         except RunnerGone:
-            code = self._process.wait()
-            hint = "; it was killed, most likely for want of memory" if code == -9 else ""
             raise UserError(
-                f"the model's process ended with code {code} while loading{hint}"
+                f"while loading, the model's process {ending(self._process.wait())}"
             ) from None
         if isinstance(message, wire.Failed):
             raise UserError(message.reason)

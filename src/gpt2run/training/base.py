@@ -7,8 +7,8 @@ import msgspec
 
 from gpt2run.errors import UserError
 from gpt2run.host.tensorflow_import import tf
-from gpt2run.models.formats.checkpoint import Checkpoint
-from gpt2run.models.formats.tokenizer_files import OWN_FORM
+from gpt2run.models.filenames import VOCABULARY
+from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.text.vocabulary import END_OF_TEXT
 
 
@@ -36,7 +36,9 @@ def write_description(checkpoint: Checkpoint, folder: Path) -> None:
     merges = "".join(f"{left} {right}\n" for left, right in vocabulary.merges)
     (folder / "vocab.bpe").write_text(f"#version: 0.2\n{merges}", encoding="utf-8")
     if vocabulary.added or vocabulary.normalisers or vocabulary.add_prefix_space:
-        (folder / OWN_FORM).write_bytes(msgspec.json.encode(vocabulary))  # those two cannot say so
+        (folder / VOCABULARY).write_bytes(
+            msgspec.json.encode(vocabulary)
+        )  # those two cannot say so
 
 
 def write_weights(checkpoint: Checkpoint, prefix: Path) -> None:

@@ -19,18 +19,19 @@ from gpt2run.errors import UserError
 from gpt2run.host.folders import scratch_folder
 from gpt2run.host.tensorflow_import import tf
 from gpt2run.models.bundle.reader import Bundle
-from gpt2run.models.formats.checkpoint import Checkpoint, open_checkpoint
-from gpt2run.models.formats.tf_checkpoint import step_of
-from gpt2run.models.formats.tokenizer_files import OWN_FORM
+from gpt2run.models.bundle.tensors import as_checkpoint
+from gpt2run.models.filenames import VOCABULARY, step_of
+from gpt2run.models.formats.checkpoint import open_checkpoint
+from gpt2run.models.formats.stored import Checkpoint
+from gpt2run.models.reading import read_model
 from gpt2run.models.sources import resolve
-from gpt2run.runner.bundles import opened
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training import base
 
 log = logging.getLogger(__name__)
 
 FEWEST_TOKENS = 16
-_BEFORE_THE_FIRST_SAVE = ("hparams.json", "encoder.json", "vocab.bpe", OWN_FORM, "events.", ".")
+_BEFORE_THE_FIRST_SAVE = ("hparams.json", "encoder.json", "vocab.bpe", VOCABULARY, "events.", ".")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def finetune(text: str, source: str, out: Path, training: Training, cache_dir: P
     resuming = _holds_run(out)
     with scratch_folder(cache_dir) as work:
         start = str(out) if resuming else source
-        with resolve.fetched(start, cache_dir) as path, opened(path, cache_dir) as model:
+        with scratch_folder(cache_dir) as scratch:
+            model = read_model(resolve.fetch(start, scratch), scratch)
             checkpoint = _as_checkpoint(model)
             base.require_trainable(checkpoint)
             done = _steps_done(checkpoint) if resuming else 0
@@ -81,7 +83,10 @@ def finetune(text: str, source: str, out: Path, training: Training, cache_dir: P
 
 
 def _train(token_ids: list[int], training: Training, steps: int, window: int) -> None:
-    from gpt_2_simple import gpt_2
+    try:
+        from gpt_2_simple import gpt_2
+    except ModuleNotFoundError:
+        raise UserError("training needs gpt-2-simple, which the serving image leaves out") from None
 
     class Sampler(gpt_2.Sampler):  # type: ignore[misc]
         def sample(self, length: int) -> Any:
@@ -156,4 +161,4 @@ def _as_checkpoint(model: Checkpoint | Bundle) -> Checkpoint:
         return model
     if model.precision != "float32":
         log.warning("starting from %s weights; the original checkpoint is better", model.precision)
-    return model.as_checkpoint()
+    return as_checkpoint(model)

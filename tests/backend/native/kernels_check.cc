@@ -12,6 +12,7 @@ using namespace gpt2run;
 using Floats = std::vector<float>;
 
 static std::mt19937 generator(0);
+static const Kernels& kReference = *find_kernels("reference");
 
 static void check(bool condition, const char* what) {
   if (condition) return;
@@ -41,10 +42,14 @@ static void check_rows(const Kernels& kernels, int n, float spread) {
   kReference.normalise(x.data(), n, gain.data(), shift.data(), 1e-5f, b.data());
   check_close(a, b, 1e-5f, "normalise");
 
-  std::vector<Half> halves(padded(n)), plain_halves(padded(n));
-  kernels.narrow(x.data(), padded(n), halves.data());
-  kReference.narrow(x.data(), padded(n), plain_halves.data());
-  check(halves == plain_halves, "narrow");
+  std::vector<int8_t> bytes(padded(n)), plain_bytes(padded(n));
+  const float scale = kernels.narrow(x.data(), padded(n), bytes.data());
+  check(scale == kReference.narrow(x.data(), padded(n), plain_bytes.data()), "narrow's scale");
+  check(bytes == plain_bytes, "narrow");
+  WideBlock wide, plain_wide;
+  kernels.quantise_wide(x.data(), gain.data(), &wide);
+  kReference.quantise_wide(x.data(), gain.data(), &plain_wide);
+  check(!std::memcmp(&wide, &plain_wide, sizeof wide), "quantise_wide");
 
   const float top = kReference.maximum(x.data(), padded(n), nullptr);
   check(kernels.maximum(x.data(), padded(n), nullptr) == top, "maximum");
@@ -78,13 +83,20 @@ static void check_attend(Machine machine, int heads, int size, int window, float
   const Floats qkv = noise(window + 1, 3 * heads * size, spread);
   Floats results[2];
   for (int plain : {0, 1}) {
-    KvCache cache = {nullptr, 0, heads, size, window};
-    cache.slot_stride = heads * cache.head_stride();
-    std::vector<Half> memory(2 * cache.slot_stride, 0x7E00);  // NaN, as if another sequence left it
+    KvCache cache = {nullptr, 0, 0, heads, size, n_ctx};
+    cache.block_stride = heads * 2 * cache.half_bytes();
+    cache.slot_stride = padded(n_ctx) / kBlock * cache.block_stride;
+    std::vector<uint8_t> memory(2 * cache.slot_stride);
     cache.data = memory.data();
-    results[plain].resize(size_t(window + 1) * padded(heads * size));
-    attend(plain ? Machine{kReference, Pool::of(1)} : machine, cache, spans, 2, qkv.data(),
-           results[plain].data());
+    results[plain].resize(size_t(n_ctx + 1) * padded(heads * size));
+    const Machine used = plain ? Machine{kReference, Pool::of(1)} : machine;
+    for (float poison : {NAN, INFINITY}) {  // as if another sequence had left it in both slots
+      const Floats bad(qkv.size(), poison);
+      for (const Span& span : {Span{0, 0, n_ctx}, Span{1, 0, n_ctx}}) {
+        attend(used, cache, &span, 1, bad.data(), results[plain].data());
+      }
+    }
+    attend(used, cache, spans, 2, qkv.data(), results[plain].data());
   }
   check_close(results[0], results[1], 1e-5f * (1 + spread), "attend");
 }
@@ -122,7 +134,8 @@ static void check_pool() {
 
 int main() {
   check_pool();
-  for (const char* name : {"reference", "avx2", "avx512-vnni"}) {
+#define X(name, kernels, supported) name,
+  for (const char* name : {GPT2RUN_INSTRUCTION_SETS}) {
     const Kernels* kernels = find_kernels(name);
     if (!kernels) continue;
     const Machine machine = {*kernels, Pool::of(3)};

@@ -1,15 +1,16 @@
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from gpt2run.backend.native import backend, build
+from gpt2run.backend.native import build, c_api
 from gpt2run.errors import UserError
-from gpt2run.runner.load import load
 from gpt2run.settings import load_settings
-from tests.support.backends import backend_for
+from tests.support.backends import backend_for, fetched
 
 
+@pytest.mark.slow
 def test_every_kernel_agrees_with_the_plain_one_under_the_sanitisers(tmp_path):
     files = {f: flags for f, flags in build.source_flags().items() if f.name != "ops.cc"}
     files[Path(__file__).with_name("kernels_check.cc")] = []
@@ -20,10 +21,12 @@ def test_every_kernel_agrees_with_the_plain_one_under_the_sanitisers(tmp_path):
     subprocess.run([*sanitise, *tmp_path.glob("*.o"), "-o", tmp_path / "check"], check=True)
     done = subprocess.run([tmp_path / "check"], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert ("avx2 agrees" if build.is_x86() else "reference agrees") in done.stdout
+    assert f"{build.load_kernels(load_settings().cache_dir).name} agrees" in done.stdout
 
 
-@pytest.fixture(params=["no compiler", "a failing compiler", "a broken library", "no vectors"])
+@pytest.fixture(
+    params=["no compiler", "a failing compiler", "a broken library", "no C API", "no vectors"]
+)
 def no_kernels(request, tmp_path, monkeypatch):
     """Takes the native path away, and gives the words that should explain it."""
     monkeypatch.setenv("GPT2RUN_CACHE_DIR", str(tmp_path / "cache"))
@@ -33,29 +36,34 @@ def no_kernels(request, tmp_path, monkeypatch):
         return "no vector kernel|could not build"
     if request.param == "a broken library":
         (tmp_path / "ops.so").write_text("not a library")
-        monkeypatch.setattr(backend, "build_ops", lambda _: tmp_path / "ops.so")
+        monkeypatch.setattr(build, "build_ops", lambda _: tmp_path / "ops.so")
         return "could not be loaded"
+    if request.param == "no C API":
+        monkeypatch.setattr(build, "build_ops", lambda _: tmp_path / "ops.so")
+        monkeypatch.setattr(c_api, "_api", c_api._api.__wrapped__)
+        monkeypatch.setattr(c_api, "package_folder", lambda: tmp_path)
+        return "C API or the kernels could not be loaded: .*libtensorflow_framework"
     monkeypatch.setenv("CXX", "false" if "failing" in request.param else "no-such-c++")
     return "could not build" if "failing" in request.param else r"no C\+\+ compiler"
 
 
 def test_without_kernels_auto_serves_float32_and_int8_refuses(no_kernels, tiny_model, caplog):
-    assert load(load_settings(model=str(tiny_model))).facts["precision"] == "float32"
+    assert fetched(model=str(tiny_model)).facts["precision"] == "float32"
     (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert "\n" not in warning
-    assert any(words.replace("\\", "") in warning for words in no_kernels.split("|"))
+    assert re.search(no_kernels, warning)
     with pytest.raises(UserError, match=f"int8 cannot run here.*({no_kernels})"):
-        load(load_settings(model=str(tiny_model), precision="int8"))
+        fetched(model=str(tiny_model), precision="int8")
 
 
 def test_the_ops_refuse_rows_outside_the_weights_or_the_cache(tiny_model):
     with backend_for(tiny_model, precision="int8") as backend:
         for token_ids, slot, start in (([9999], 0, 0), ([-1], 0, 0), ([1], 4, 0), ([1, 1], 0, 127)):
-            with pytest.raises(Exception, match=r"out of range|outside the cache"):
+            with pytest.raises(Exception, match=r"out of range|outside the KV cache"):
                 backend.logits(token_ids, slot, start)
 
 
 def test_a_gpu_that_is_insisted_on_is_never_replaced_by_the_cpu(tiny_model, monkeypatch):
-    monkeypatch.setattr(backend.tf.config, "list_physical_devices", lambda kind: [])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(UserError, match="finds no GPU"):
-        load(load_settings(model=str(tiny_model), device="gpu"))
+        fetched(model=str(tiny_model), device="gpu")

@@ -32,6 +32,8 @@ with backend_for(model, "float16-xla", max_batch=int(slots)) as backend:
     print(len(os.listdir(dump)) - warm)
 """
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):

@@ -31,6 +31,10 @@ def test_the_committed_file_is_what_make_manifests_writes(path):
     assert yaml.safe_load((ROOT / path).read_text()) == presets.manifests()[path][1]
 
 
+def test_the_committed_node_pools_are_what_make_manifests_writes():
+    assert (ROOT / "deploy/node-pools.txt").read_text() == presets.node_pools()
+
+
 def test_builds_choose_the_documented_sizes():
     assert presets.cpu_service(shape("124M"), "int8") == presets.CPU_124M
     assert presets.cpu_service(shape("355M"), "int8") == presets.CPU_355M

@@ -1,19 +1,17 @@
 """The simulation is the engine, and a calibration recovers the speed that made its results."""
 
-import ast
 import json
 import math
-import re
 
 import pytest
 
 from gpt2run.cloud.plan.calibrate import read_calibrations
 from gpt2run.cloud.plan.latency import Container, Lengths, closed_loop, full_rate, p95_s, simulate
 from gpt2run.cloud.plan.sizes import SIZES
-from gpt2run.cloud.plan.speed import PREFILL_CHUNKS, Speed
+from gpt2run.cloud.plan.speed import Speed
 from gpt2run.engine.types import Job
 from gpt2run.loadtest.traffic import poisson
-from tests.cloud.commands import MARKET, ROOT, TRUE_SPEED, refusal, report, write_bench
+from tests.cloud.commands import MARKET, TRUE_SPEED, refusal, report, write_bench
 from tests.support.fakes import Rig
 
 SUM_BACKEND = Speed((0.01, 0.001, 0.001, 0, 0), 0, 8)
@@ -47,15 +45,6 @@ def test_the_full_rate_is_what_a_crowded_server_does(lengths):
     container = Container(TRUE_SPEED, 8, lengths)
     run = closed_loop(container, 16, 160)
     assert full_rate(container) == pytest.approx(160 / run.seconds, rel=0.05)
-
-
-def test_the_prefill_chunks_are_the_backends_own():
-    native, portable = (
-        (ROOT / "src/gpt2run/backend" / name).read_text() for name in ("native.py", "portable.py")
-    )
-    chunks = ast.literal_eval(re.search(r"PREFILL_CHUNKS = (\{.*?\})", native, re.S)[1])
-    gpu, cpu = re.search(r"return (\d+) if self.gpu else (\d+)", portable).groups()
-    assert chunks | {"gpu": int(gpu), "portable": int(cpu)} == PREFILL_CHUNKS
 
 
 def test_one_result_predicts_other_loads(tmp_path):

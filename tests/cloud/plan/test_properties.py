@@ -15,7 +15,7 @@ from gpt2run.cloud.plan.quotes import Demand, Quote
 from gpt2run.cloud.plan.search import make_plan
 from gpt2run.cloud.plan.sizes import SIZES, PlannedModel
 from gpt2run.errors import UserError
-from gpt2run.models.memory import GPU_WORKSPACE_BYTES, MemoryBudget, context_bytes, resident_bytes
+from gpt2run.models.memory import MemoryBudget
 from tests.cloud.commands import MARKET, output
 from tests.conftest import TEST_DATA
 from tests.deploy import validators
@@ -87,11 +87,7 @@ def test_no_offer_breaks_a_platform_limit(size, stored, concurrency, clients):
     assert offers
     for offer in offers:
         service, gpu = offer.service, offer.service.gpu
-        weights, slot = (
-            resident_bytes(shape, offer.precision),
-            context_bytes(shape, offer.precision),
-        )
-        room = MemoryBudget.on_host(service.memory_gib * 2**30, workers=1)
+        budget = MemoryBudget.on_host(service.memory_gib * 2**30, precision=offer.precision)
         if offer.billing == "node":
             vcpus, gib, card_gb = MACHINES[offer.machine]
             assert offer.containers * service.cpu <= vcpus - 0.5
@@ -108,11 +104,10 @@ def test_no_offer_breaks_a_platform_limit(size, stored, concurrency, clients):
                 cap = int(service.settings["gpu_memory"][:-3]) * 2**20
                 assert cap < limit
                 limit = cap
-            room = MemoryBudget(limit, GPU_WORKSPACE_BYTES)
-        # The server's own check, which raises.
-        assert room.max_batch(weights, slot, service.max_batch) == (
-            concurrency or service.max_batch
-        )
+            budget = MemoryBudget.on_gpu(limit)
+        plan = budget.plan(shape, offer.precision, service.max_batch)  # the server's own check
+        assert plan.max_batch == (concurrency or service.max_batch)
+        assert budget.contexts(shape, offer.precision) >= plan.max_batch
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2run.engine.admission.costs import Costs, StepCost, work_of
-from gpt2run.engine.admission.simulator import forecast
+from gpt2run.engine.admission.simulator import Simulator
 from gpt2run.engine.types import Job, Refused
 from tests.support.fakes import Rig, SumBackend, sums
 
@@ -33,7 +33,7 @@ def test_with_the_true_costs_the_forecast_is_what_happens(sizes, head_start):
     groups = [rig.submit(Job([[1] * prompt], new, samples=n)) for prompt, new, n in sizes]
     rig.step(head_start)
     now, costs = rig.clock.now, Costs(rig.card, StepCost(EXACT))
-    ends = {id(t.job): now + s for s, t in forecast(rig.engine.scheduler.clone(), costs)}
+    ends = {id(t.job): now + s for s, t in Simulator(rig.engine.scheduler.clone(), costs).ends()}
     rig.run()
     for group in groups:
         assert rig.finished_at[group] == pytest.approx(

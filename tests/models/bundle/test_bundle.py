@@ -9,15 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2run.backend import device
-from gpt2run.backend.convert import mean_kl
+from gpt2run.backend.scores import mean_kl
 from gpt2run.errors import UserError
+from gpt2run.models import precision
 from gpt2run.models.bundle.quantise import dequantise, quantise
-from gpt2run.models.bundle.reader import FILES, MANIFEST, VOCABULARY, WEIGHTS, Bundle
+from gpt2run.models.bundle.reader import Bundle
+from gpt2run.models.bundle.tensors import read_tensor
+from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
 from gpt2run.prepare import prepare
-from gpt2run.runner.load import load
 from gpt2run.settings import load_settings
-from tests.support.backends import KERNELS, all_logits, backend_for
+from tests.support.backends import KERNELS, all_logits, backend_for, fetched
 from tests.support.checkpoints import SHAPE, edit_json
 from tests.support.damage import damaged_json
 from tests.support.models import random_weights, write_json, write_run, write_transformers
@@ -26,8 +27,8 @@ TEXT = list(range(20, 60))
 STORED = Path(__file__).parents[2] / "fixtures" / "bundles"
 
 
-def make(source, out, precision="auto"):
-    return prepare(str(source), out, load_settings(precision=precision))
+def make(source, out, wanted="auto"):
+    return prepare(str(source), out, load_settings(precision=wanted))
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,7 @@ def test_a_bundle_in_an_archive_serves_after_its_files_are_gone(original, tmp_pa
 
 def test_another_precision_says_what_to_run(original):
     with pytest.raises(UserError, match=r"holds int8.*gpt2run prepare \S+ --precision float32"):
-        load(load_settings(model=str(original), precision="float32"))
+        fetched(model=str(original), precision="float32")
 
 
 def test_only_a_bundle_is_ever_replaced(bundle, tiny_model):
@@ -115,7 +116,7 @@ def test_a_failed_conversion_leaves_the_old_bundle_and_no_litter(bundle, tmp_pat
         make(write_transformers(tmp_path / "nan", SHAPE, weights), bundle, "float32")
     assert Bundle(bundle).manifest == before
     assert sorted(os.listdir(tmp_path)) == ["bundle", "nan"]
-    assert sorted(os.listdir(bundle)) == sorted(FILES)
+    assert sorted(os.listdir(bundle)) == sorted(BUNDLE_FILES)
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, VOCABULARY])
@@ -142,32 +143,58 @@ def test_any_manifest_gives_a_bundle_or_a_clear_error(original, bundle, data):
     )
     with contextlib.suppress(UserError):
         opened = Bundle(bundle)
-        assert all(opened.tensor(name).shape == size for name, size in opened.tensors.items())
+        assert all(read_tensor(opened, name).shape == size for name, size in opened.tensors.items())
         opened.close()
 
 
 def test_auto_turns_to_float32_when_int8_harms_the_model(tiny_model, tmp_path, monkeypatch, caplog):
     measured = make(tiny_model, tmp_path / "int8").kl
-    assert 0 < measured < device.MOST_KL
-    monkeypatch.setattr(device, "MOST_KL", measured / 2)
+    assert 0 < measured < precision.MOST_KL
+    (tmp_path / "sitecustomize.py").write_text(
+        f"from gpt2run.models import precision; precision.MOST_KL = {measured / 2}"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))  # for the child that converts
+    monkeypatch.setattr(precision, "MOST_KL", measured / 2)
     assert make(tiny_model, tmp_path / "auto").precision == "float32"
     assert f"KL of {measured:.3g}" in caplog.text
-    for model in (tiny_model, tmp_path / "int8"):
-        assert load(load_settings(model=str(model))).facts["precision"] == "float32"
-        assert load(load_settings(model=str(model), precision="int8")).facts["precision"] == "int8"
+    for model in (shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "int8"):
+        for wanted, used in (("auto", "float32"), ("int8", "int8"), ("auto", "float32")):
+            assert fetched(model=str(model), precision=wanted).facts["precision"] == used
 
 
-def test_the_cache_follows_a_changed_source_and_mends_itself(tmp_path, caplog):
+def test_the_cache_follows_a_changed_source_and_mends_itself(tmp_path, capfd):
     def fingerprint():
-        with backend_for(tmp_path / "model", "float32", cache_dir=tmp_path / "cache") as backend:
-            return backend.bundle.manifest.fingerprint
+        settings = {"precision": "float32", "cache_dir": tmp_path / "cache"}
+        return fetched(model=str(tmp_path / "model"), **settings).facts["fingerprint"]
 
     write_transformers(tmp_path / "model")
     first = fingerprint()
     assert fingerprint() == first
-    assert caplog.text.count("Converting") == 1
+    assert capfd.readouterr().err.count("Converting") == 1
     write_transformers(tmp_path / "model", seed=1)
     second = fingerprint()
     (cached,) = (tmp_path / "cache" / "bundles").iterdir()
     os.truncate(cached / WEIGHTS, 10)
     assert fingerprint() == second != first
+
+
+def test_preparing_a_bundle_copies_it(original, tmp_path):
+    assert make(original, tmp_path / "copy") == Bundle(tmp_path / "copy").manifest
+    assert (tmp_path / "copy" / WEIGHTS).read_bytes() == (original / WEIGHTS).read_bytes()
+
+
+def test_without_kernels_an_int8_bundle_is_made_unmeasured(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
+    manifest = make(tiny_model, tmp_path / "out")
+    assert (manifest.precision, manifest.kl, "unmeasured" in caplog.text) == ("int8", None, True)
+
+
+def test_weights_past_float16_or_a_folder_that_cannot_be_written_are_named(tiny_model, tmp_path):
+    weights = random_weights(SHAPE)
+    weights["wpe"][0, 0] = 1e6
+    with pytest.raises(UserError, match="wpe has weights too large for float16"):
+        make(write_transformers(tmp_path / "large", SHAPE, weights), tmp_path / "out", "float16")
+    with pytest.raises(UserError, match="cannot write /dev/null/out"):
+        make(tiny_model, Path("/dev/null/out"))

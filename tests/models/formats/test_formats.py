@@ -155,6 +155,7 @@ def test_shards_of_any_float_without_the_transformer_prefix(export, dtype):
     assert_is_the_model(export, {name: value.astype(dtype) for name, value in WEIGHTS.items()})
 
 
+@pytest.mark.slow
 def test_what_transformers_and_pytorch_really_write(export, tmp_path):
     run_reference(
         """

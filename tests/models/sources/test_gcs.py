@@ -10,13 +10,12 @@ from gcp_storage_emulator.server import create_server
 
 from gpt2run.backend.native.build import build_ops
 from gpt2run.errors import UserError
-from gpt2run.host import machine
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.memory import MemoryBudget
 from gpt2run.models.sources import bucket, gcs
 from gpt2run.prepare import prepare
-from gpt2run.runner.load import load
 from gpt2run.settings import load_settings
+from tests.support.backends import fetched
 from tests.support.cloud_storage import BUCKET, Storage
 from tests.support.server import free_port
 
@@ -209,8 +208,8 @@ def test_two_generations_are_never_mixed(storage, failure):
     [
         ("gs://models/absent", "there is no object or folder gs://models/absent"),
         ("gs://absent/run", "there is no bucket gs://absent"),
-        ("gs://models/two", "holds 2 models; name one of them:\n  a/\n  b/"),
-        ("gs://models/notes", "expected a checkpoint, an archive or a bundle, found 'a.txt'"),
+        ("gs://models/two", "holds 2 models; name one of them:\n  a\n  b"),
+        ("gs://models/notes", "an archive or a bundle, found a.txt"),
         ("gs://models/notes/a.txt", "is not an archive or a model's weights"),
         ("gs://models/squeezed.tar", "Content-Encoding gzip"),
         ("gs://", "expected gs://BUCKET/PATH"),
@@ -287,22 +286,22 @@ def test_a_huge_listing_is_refused(storage, failure, monkeypatch):
     assert "holds over 4 objects" in failure("gs://models/logs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["checkpoint", "bundle"])
 def test_a_served_download_is_freed_once_it_is_loaded(storage, tiny_model, tmp_path, form):
     if form == "bundle":
         prepare(str(tiny_model), tmp_path / "bundle", load_settings())
     for name in ("first", "second"):
         storage.put_folder(f"all/{name}", tmp_path / "bundle" if form == "bundle" else tiny_model)
-    settings = load_settings(models_dir="gs://models/all", cache_dir=tmp_path / "cache")
-    shutil.copytree(build_ops(load_settings().cache_dir).parent, settings.cache_dir / "kernels")
-    catalogue = load(settings)
-    assert catalogue.inspect("second").fingerprint == catalogue.facts["fingerprint"]
-    assert (catalogue.open("second").logits([1]) == catalogue.take_first().logits([1])).all()
-    assert {file.suffix for file in settings.cache_dir.rglob("*") if file.is_file()} == {".so"}
+    cache = tmp_path / "cache"
+    shutil.copytree(build_ops(load_settings().cache_dir).parent, cache / "kernels")
+    catalogue = fetched(models_dir="gs://models/all", cache_dir=cache)
+    assert catalogue.fetch("second").manifest.fingerprint == catalogue.facts["fingerprint"]
+    assert (catalogue.open("second").logits([1]) == catalogue.open("first").logits([1])).all()
+    assert {file.suffix for file in cache.rglob("*") if file.is_file()} == {".so"}
 
 
 def test_on_cloud_run_a_download_must_fit_the_memory(storage, monkeypatch):
     monkeypatch.setenv("K_SERVICE", "gpt2")
-    monkeypatch.setattr(machine, "memory_limit", lambda: MemoryBudget.on_host(0, 1).taken + 1000)
     with pytest.raises(UserError, match=r"files live in memory, so gs://models/run1\.tar needs"):
-        load(load_settings(model=ARCHIVE))
+        fetched(model=ARCHIVE, memory_limit=MemoryBudget.on_host(0).limit_for(1000))

@@ -1,6 +1,9 @@
 """The model picker, and templates' fields."""
 
+import pytest
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.slow
 
 
 def pick(ui, server, model):

@@ -17,6 +17,8 @@ CALL = """async ([url, fields, key]) => {
     }
 }"""
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def call(browser, origins):

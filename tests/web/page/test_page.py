@@ -20,6 +20,8 @@ LUMINANCES = """(element) => {
     return colours.map(luminance);
 }"""
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_keyboard_alone_writes_stops_and_changes_a_setting(ui, many_server):
     keyboard = ui.open(many_server).page.keyboard

@@ -13,6 +13,8 @@ from tests.web.page.ui import KEY, summary
 AWKWARD = "it's \"$HOME\" `id` $(id) !! \\n \\ %s\n\t'' ${x} </script> <!-- é🌊\u2028"
 READ_CLIPBOARD = "navigator.clipboard.readText()"
 
+pytestmark = pytest.mark.slow
+
 
 def run_curl(snippet, _page):
     if not shutil.which("curl"):

@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 from tests.support.server import Server, wait_until
 from tests.web.page.ui import ACCENTED_KEY, ENDLESS, RATE_LIMITED_KEY
 
+pytestmark = pytest.mark.slow
+
 
 def test_no_key_is_asked_for_where_none_is_needed(ui, tiny_server):
     expect(ui.open(tiny_server).field("API key")).to_be_hidden()

@@ -10,6 +10,8 @@ from tests.web.page.ui import ENDLESS, summary
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>&amp;</b>'
 
+pytestmark = pytest.mark.slow
+
 
 def whole(server, fields):
     return server.generate(**fields | {"stream": False})

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2run.client.request import GenerateRequest, fit_context
+from gpt2run.web.http.errors import api_error
 from tests.support.damage import any_json
 
 FIELDS = {"prefix": "é a", "length": 12, "seed": 3}
@@ -170,3 +171,15 @@ def test_a_seeded_request_is_the_same_alone_and_among_15_others(real_server):
     with ThreadPoolExecutor(16) as pool:
         together = list(pool.map(lambda fields: real_server.generate(**fields), asked))
     assert [real_server.generate(**fields) for fields in asked] == together
+
+
+def test_a_form_that_is_broken_or_has_too_many_fields_is_refused(tiny_server):
+    multipart = {"Content-Type": "multipart/form-data; boundary=x"}
+    assert "multipart" in tiny_server.post("/", data="--x\r\nbroken", headers=multipart).text
+    assert "at most 200 fields" in tiny_server.post("/", data="a=1&" * 201).text
+
+
+def test_a_bug_is_a_500_whose_cause_goes_only_to_the_log(caplog):
+    error = api_error(KeyError("private"))
+    assert (error.status, "private" in str(error.body())) == (500, False)
+    assert "private" in caplog.text

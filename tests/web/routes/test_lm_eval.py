@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from tests.support.reference import run_reference
 from tests.support.server import Server
@@ -27,6 +28,8 @@ for name, arguments in backends.items():
     scores.append([sample["filtered_resps"][0] for sample in samples])
 print(json.dumps(scores))
 """
+
+pytestmark = pytest.mark.slow
 
 
 def test_log_likelihoods_equal_those_of_the_transformers_backend(real_model, test_data, tmp_path):

@@ -8,6 +8,8 @@ from tests.support.server import Server, wait_until
 
 END = len(TOKENS) - 1
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def client_of(server, key="none"):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)

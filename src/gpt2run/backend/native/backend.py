@@ -1,108 +1,114 @@
-"""The native path: int8 on a CPU, as the custom ops in kernels/."""
+"""The native path: GPT-2 as a graph of the custom ops in kernels/, and its int8 KV cache."""
 
 import contextlib
 import ctypes
 import mmap
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import sys
+from array import array
+from typing import NamedTuple
 
-import numpy as np
-
-from gpt2run.backend.base import SessionBackend, Tensor
-from gpt2run.backend.batch import Batch
+from gpt2run.backend.base import SessionBackend
+from gpt2run.backend.batch import COLUMNS, Batch
 from gpt2run.backend.gpt2 import residual_stream
-from gpt2run.backend.native.build import NativeUnavailable, build_ops, is_x86
-from gpt2run.host.tensorflow_import import tf
+from gpt2run.backend.native.build import Kernels
+from gpt2run.backend.native.c_api import Graph, Output, Session
+from gpt2run.backend.prefill import prefill_chunk
+from gpt2run.engine.types import kv_blocks
+from gpt2run.models.bundle.layout import padded
 from gpt2run.models.bundle.reader import Bundle
-from gpt2run.models.memory import context_bytes
-from gpt2run.models.shape import Floats
-
-# Fastest first, each with the prompt tokens that a step takes. More would read a prompt sooner and
-# hold other streams up for longer: the aim is at most five ordinary steps (docs/performance.md).
-PREFILL_CHUNKS = {"avx512-vnni": 32, "avx2": 16, "reference": 16}
-
-_opened: dict[str, tuple[Any, ctypes.CDLL]] = {}
-
-
-@dataclass(frozen=True)
-class Kernels:
-    name: str
-    ops: Any
-
-
-def load_kernels(cache_dir: Path, wanted: str = "auto") -> Kernels:
-    """Raises `NativeUnavailable`. `auto` takes no plain kernels: float32 is faster than they."""
-    no_vectors = NativeUnavailable("there is no vector kernel for this CPU (it needs AVX2)")
-    if wanted == "auto" and not is_x86():
-        raise no_vectors
-    try:
-        ops, library = _open(build_ops(cache_dir))
-    except NativeUnavailable:
-        raise
-    except Exception as error:  # whatever the reason, `auto` must get to serve float32
-        reason = " ".join(str(error).split())
-        raise NativeUnavailable(f"the kernels could not be loaded: {reason}") from None
-    for name in list(PREFILL_CHUNKS)[:-1] if wanted == "auto" else [wanted]:
-        if library.gpt2run_can_run(name.encode()):
-            return Kernels(name, ops)
-    raise no_vectors if wanted == "auto" else NativeUnavailable(f"this CPU cannot run {wanted}")
-
-
-def _open(library: Path) -> tuple[Any, ctypes.CDLL]:
-    """TensorFlow registers an op once in a process, whichever folder its library came from."""
-    if library.name not in _opened:
-        _opened[library.name] = tf.load_op_library(str(library)), ctypes.CDLL(str(library))
-    return _opened[library.name]
+from gpt2run.models.memory import kv_block_bytes
+from gpt2run.models.shape import Floats, Shape
 
 
 class NativeBackend(SessionBackend):
     def __init__(self, bundle: Bundle, slots: int, kernels: Kernels, threads: int) -> None:
-        self.prefill_chunk = PREFILL_CHUNKS[kernels.name]
-        self._context_bytes = context_bytes(bundle.shape, "int8")
-        self._cache = mmap.mmap(-1, slots * self._context_bytes, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_NOHUGEPAGE"):  # one huge page would commit many heads' windows
-            with contextlib.suppress(OSError):
-                self._cache.madvise(mmap.MADV_NOHUGEPAGE)
-        with tf.Graph().as_default() as graph:
-            types = (tf.int32, tf.int32, tf.int32, tf.float64, tf.float64)
-            feeds = Batch(*map(tf.compat.v1.placeholder, types))
-            cache = np.frombuffer(self._cache, np.uint8).reshape(slots, bundle.shape.n_layer, -1)
-            ops = _Native(bundle, feeds, cache, kernels, threads)
-            picked = tf.gather(residual_stream(ops, bundle.shape.n_layer), feeds.logit_rows)
-            logits = ops.linear(picked, "head", norm="head_norm")
-            tokens = ops.sample(logits)
-        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, intra_op_parallelism_threads=1)
-        super().__init__(bundle, graph, config)
-        self._tokens = self.callable(feeds, [tokens])
-        self._tokens_and_logits = self.callable(feeds, [tokens, logits])
+        super().__init__(bundle, prefill_chunk(kernels.name))
+        kernels.load()
+        self._cache = _KvCache(bundle.shape, slots)
+        graph = Graph()
+        feeds = _Feeds(*map(graph.placeholder, "iiidd"))
+        ops = _Native(graph, bundle, feeds, self._cache, kernels.name, threads)
+        hidden = residual_stream(ops, bundle.shape.n_layer)
+        picked = graph.add("GptGather", hidden, feeds.logit_rows, width=bundle.shape.n_embd)
+        self._logits = ops.linear(picked, "head", norm="head_norm")
+        self._tokens = ops.sample(self._logits)
+        self._session = Session(graph, feeds, threads)
 
-    def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], Floats | None]:
+    def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], "Floats | None"]:
+        fetches = [self._tokens, self._logits] if with_logits else [self._tokens]
+        results = self._session.run(list(zip(batch, COLUMNS, strict=True)), fetches)
+        tokens = array("i", results[0]).tolist()
         if not with_logits:
-            return self._tokens(*batch)[0].tolist(), None
-        tokens, logits = self._tokens_and_logits(*batch)
-        return tokens.tolist(), logits[:, : self.n_vocab] + logits[:, self.n_vocab, None]
+            return tokens, None
+        import numpy as np  # most servers never score a token, and start sooner without it
 
-    def release(self, slot: int) -> None:
-        self._cache.madvise(mmap.MADV_DONTNEED, slot * self._context_bytes, self._context_bytes)
+        logits = np.frombuffer(results[1], np.float32).reshape(-1, padded(self.n_vocab + 1))
+        return tokens, logits[:, : self.n_vocab] + logits[:, self.n_vocab, None]
+
+    def release(self, slot: int, keep_tokens: int = 0) -> None:
+        self._cache.release(slot, keep_tokens)
 
     def close(self) -> None:
+        self._session.close()
+        self._cache.memory.close()
         super().close()
-        self._cache.madvise(mmap.MADV_DONTNEED)
+
+
+class _KvCache:
+    """Address space for a full context in every slot. A page costs nothing until it is written."""
+
+    def __init__(self, shape: Shape, slots: int) -> None:
+        self.slots, self.block_bytes = slots, kv_block_bytes(shape)
+        self.slot_bytes = _whole_pages(kv_blocks(shape.n_ctx) * self.block_bytes)
+        self.memory = mmap.mmap(-1, slots * self.slot_bytes, mmap.MAP_PRIVATE | _NO_RESERVE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        with contextlib.suppress(AttributeError, OSError):  # huge pages would pass the budget
+            self.memory.madvise(mmap.MADV_NOHUGEPAGE)
+
+    def release(self, slot: int, keep_tokens: int) -> None:
+        kept = _whole_pages(kv_blocks(keep_tokens) * self.block_bytes)
+        if kept < self.slot_bytes:
+            start = slot * self.slot_bytes + kept
+            self.memory.madvise(mmap.MADV_DONTNEED, start, self.slot_bytes - kept)
+
+
+# Without it Linux refuses a mapping that is larger than its memory. Python names it from 3.13.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+class _Feeds(NamedTuple):
+    """A placeholder for each of `Batch`'s arrays."""
+
+    tokens: Output
+    spans: Output
+    logit_rows: Output
+    draws: Output
+    adjustments: Output
 
 
 class _Native:
     """GPT-2's operations. Every row is padded to a multiple of 64 values."""
 
     def __init__(
-        self, bundle: Bundle, feeds: Batch, cache: Any, kernels: Kernels, threads: int
+        self,
+        graph: Graph,
+        bundle: Bundle,
+        feeds: _Feeds,
+        cache: _KvCache,
+        kernels: str,
+        threads: int,
     ) -> None:
-        self._bundle, self._shape, self._feeds, self._cache = bundle, bundle.shape, feeds, cache
-        self._ops = kernels.ops
-        self._machine = {"kernels": kernels.name, "threads": threads}
+        self._add, self._feeds, self._cache = graph.add, feeds, cache
+        self._bundle, self._shape = bundle, bundle.shape
+        self._machine: dict[str, str | int] = {"kernels": kernels, "threads": threads}
 
-    def embed(self) -> Tensor:
-        return self._ops.gpt_embed(
+    def embed(self) -> Output:
+        return self._add(
+            "GptEmbed",
             self._feeds.tokens,
             self._feeds.spans,
             file=self._bundle.file.fileno(),
@@ -114,42 +120,48 @@ class _Native:
         )
 
     def linear(
-        self, x: Tensor, name: str, norm: str = "", gelu: bool = False, residual: Tensor = None
-    ) -> Tensor:
-        width_in, width_out = self._bundle.tensors[f"{name}/w"]
-        return self._ops.gpt_linear(
+        self,
+        x: Output,
+        name: str,
+        norm: str = "",
+        gelu: bool = False,
+        residual: Output | None = None,
+    ) -> Output:
+        address, (width_in, width_out) = self._bundle.address, self._bundle.tensors[f"{name}/w"]
+        return self._add(
+            "GptLinear",
             x,
             [] if residual is None else [residual],
             width_in=width_in,
             width_out=width_out,
-            weights=self._address(f"{name}/w"),
-            scale=self._address(f"{name}/w/scale"),
-            bias=self._address(f"{name}/b"),
-            gain=self._address(f"{norm}/g") if norm else 0,
-            shift=self._address(f"{norm}/b") if norm else 0,
+            weights=address(f"{name}/w"),
+            scale=address(f"{name}/w/scale"),
+            bias=address(f"{name}/b"),
+            gain=address(f"{norm}/g") if norm else 0,
+            shift=address(f"{norm}/b") if norm else 0,
             epsilon=self._shape.epsilon,
             gelu=gelu,
             **self._machine,
         )
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        return self._ops.gpt_attend(
+    def attend(self, qkv: Output, layer: int) -> Output:
+        cache = self._cache
+        return self._add(
+            "GptAttend",
             qkv,
             self._feeds.spans,
-            cache=self._cache[0, layer].ctypes.data,
-            slot_stride=self._cache[0].size // 2,  # in float16 values
-            slots=len(self._cache),
+            cache=cache.address + layer * cache.block_bytes // self._shape.n_layer,
+            slot_stride=cache.slot_bytes,
+            block_stride=cache.block_bytes,
+            slots=cache.slots,
             heads=self._shape.n_head,
             head_size=self._shape.head_size,
             n_ctx=self._shape.n_ctx,
             **self._machine,
         )
 
-    def sample(self, logits: Tensor) -> Tensor:
-        draws, adjustments = self._feeds.draws, self._feeds.adjustments
-        return self._ops.gpt_sample(
-            logits, draws, adjustments, vocabulary=self._shape.n_vocab, **self._machine
+    def sample(self, logits: Output) -> Output:
+        feeds, n_vocab = self._feeds, self._shape.n_vocab
+        return self._add(
+            "GptSample", logits, feeds.draws, feeds.adjustments, vocabulary=n_vocab, **self._machine
         )
-
-    def _address(self, name: str) -> int:
-        return self._bundle.array(name).ctypes.data

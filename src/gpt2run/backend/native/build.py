@@ -1,8 +1,7 @@
-"""Compiles the native ops against the installed TensorFlow, once, into the cache."""
+"""Compiles the native ops against the installed TensorFlow, once, and loads them."""
 
+import ctypes
 import hashlib
-import importlib.metadata
-import importlib.util
 import logging
 import os
 import platform
@@ -13,7 +12,10 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+from gpt2run.backend.native import c_api
+from gpt2run.backend.native.instruction_sets import INSTRUCTION_SETS, KernelsName
 from gpt2run.host.folders import writable_folder
 
 log = logging.getLogger(__name__)
@@ -21,31 +23,67 @@ log = logging.getLogger(__name__)
 SOURCES = Path(__file__).with_name("kernels")
 # Contraction is off so that every instruction set rounds at the same places.
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-ffp-contract=off", "-fvisibility=hidden"]
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_X86_FLAGS = {
-    "avx2.cc": _AVX2,
-    "avx512_vnni.cc": [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vnni"],
-}
+
+_loaded: dict[str, ctypes.CDLL] = {}
 
 
 class NativeUnavailable(Exception):
     """Why the native path cannot run here, in one line."""
 
 
-def is_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
+class Kernels(NamedTuple):
+    name: KernelsName
+    library: Path
+
+    def load(self) -> ctypes.CDLL:
+        """TensorFlow registers an op once in a process, whichever folder its library came from."""
+        if self.library.name not in _loaded:
+            c_api.load_ops(self.library)
+            _loaded[self.library.name] = c_api.open_library(self.library)
+        return _loaded[self.library.name]
 
 
-def source_flags() -> dict[Path, list[str]]:
-    """The files to compile for this machine, each with the flags that it alone needs."""
-    files = [f for f in sorted(SOURCES.glob("*.cc")) if is_x86() or f.name not in _X86_FLAGS]
-    return {file: _X86_FLAGS.get(file.name, []) for file in files}
+def load_kernels(cache_dir: Path, wanted: Literal["auto", KernelsName] = "auto") -> Kernels:
+    """`auto` is the fastest, but never the reference kernels: float32 is faster than they are."""
+    names = [name for name in sets_for() if name != "reference"] if wanted == "auto" else [wanted]
+    try:
+        for name in names:
+            kernels = Kernels(name, build_ops(cache_dir))
+            if kernels.load().gpt2run_can_run(name.encode()):
+                return kernels
+    except (c_api.TensorFlowError, OSError) as error:
+        reason = " ".join(str(error).split())
+        raise NativeUnavailable(
+            f"TensorFlow's C API or the kernels could not be loaded: {reason}"
+        ) from None
+    raise NativeUnavailable(
+        f"this CPU cannot run {wanted}"
+        if wanted != "auto"
+        else "there is no vector kernel for this CPU (it needs AVX2)"
+    )
+
+
+def sets_for(machine: str = "") -> list[KernelsName]:
+    machine = machine or platform.machine().lower()
+    return [n for n, each in INSTRUCTION_SETS.items() if machine in (each.machines or [machine])]
+
+
+def source_flags(machine: str = "") -> dict[Path, list[str]]:
+    """The files to compile for a kind of machine, each with the flags that it alone needs."""
+    own = {name: SOURCES / f"{name.replace('-', '_')}.cc" for name in INSTRUCTION_SETS}
+    files = {file: list[str]() for file in sorted(SOURCES.glob("*.cc")) if file not in own.values()}
+    table = ""
+    for name in sets_for(machine):
+        files[own[name]] = list(INSTRUCTION_SETS[name].flags)
+        table += f'X("{name}", {own[name].stem}, {INSTRUCTION_SETS[name].supported}) '
+    return files | {SOURCES / "dispatch.cc": [f"-DGPT2RUN_INSTRUCTION_SETS={table}"]}
 
 
 def build_ops(cache_dir: Path) -> Path:
-    """The shared library, from the cache if these sources were built for this TensorFlow."""
-    key = hashlib.sha256(repr((FLAGS, _X86_FLAGS, sys.platform, platform.machine())).encode())
-    key.update(importlib.metadata.version("tensorflow").encode())
+    """The shared library, from the cache folder if these sources were built for this TensorFlow."""
+    installed = sorted(f.name for f in c_api.package_folder().parent.glob("tensorflow*.dist-info"))
+    flags = FLAGS, list(source_flags().values())
+    key = hashlib.sha256(repr((flags, sys.platform, platform.machine(), installed)).encode())
     for file in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
         key.update(file.read_bytes())
     library = cache_dir / "kernels" / f"ops-{key.hexdigest()[:16]}.so"
@@ -65,9 +103,7 @@ def _compile(work: Path) -> Path:
     if not shutil.which(compiler[0]):
         raise NativeUnavailable(f"there is no C++ compiler ({compiler[0]}); install g++")
     log.info("Compiling the int8 kernels; this happens once")
-    spec = importlib.util.find_spec("tensorflow")
-    assert spec and spec.origin
-    tensorflow = Path(spec.origin).parent
+    tensorflow = c_api.package_folder()
     objects = {file: str(work / f"{file.stem}.o") for file in source_flags()}
     common = [*compiler, *FLAGS, "-isystem", str(tensorflow / "include"), "-c"]
     commands = [[*common, *own, str(f), "-o", objects[f]] for f, own in source_flags().items()]

@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2run.backend.base import SessionBackend, Tensor
-from gpt2run.backend.batch import Batch, pack
+from gpt2run.backend.base import SessionBackend
+from gpt2run.backend.batch import COLUMNS, Batch, pack
 from gpt2run.backend.portable import sampling
 from gpt2run.backend.portable.graph import Grid, Variables
+from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.engine.types import Draw, Span
 from gpt2run.errors import UserError
-from gpt2run.host.tensorflow_import import tf
+from gpt2run.host.tensorflow_import import Tensor, tf
 from gpt2run.models.bundle.reader import Bundle
+from gpt2run.models.bundle.tensors import read_tensor
 from gpt2run.models.shape import Floats
 
 OUT_OF_GPU_MEMORY = (
@@ -34,15 +36,11 @@ class Placement:
     threads: int = 0
     gpu_memory: int | None = None
 
-    @property
-    def prefill_chunk(self) -> int:
-        return 128 if self.gpu else 32
-
 
 class PortableBackend(SessionBackend):
     def __init__(self, bundle: Bundle, slots: int, dtype: str, placement: Placement) -> None:
         shape, self._xla = bundle.shape, placement.xla
-        self.prefill_chunk = min(placement.prefill_chunk, shape.n_ctx)
+        super().__init__(bundle, prefill_chunk(gpu=placement.gpu))
         self._sequences = _buckets(1, slots)
         self._lengths = _buckets(min(16, self.prefill_chunk), self.prefill_chunk, factor=8)
         self._columns = _buckets(min(256, shape.n_ctx), shape.n_ctx)
@@ -55,16 +53,17 @@ class PortableBackend(SessionBackend):
         ):
             self.model, values = _declare(bundle, slots, dtype)
             feeds, tokens, logits = self._build()
-        super().__init__(bundle, graph, _config(placement))
+        graph.finalize()
+        self.session = tf.compat.v1.Session(graph=graph, config=_config(placement))
         try:
             for name, variable in self.model.weights.items():
-                array = np.asarray(bundle.tensor(name), variable.dtype.as_numpy_dtype)
+                array = np.asarray(read_tensor(bundle, name), variable.dtype.as_numpy_dtype)
                 self.session.run(variable.initializer, {values[name]: array})
             self.session.run([each.initializer for pair in self.model.cache for each in pair])
         except tf.errors.ResourceExhaustedError:
             raise UserError(OUT_OF_GPU_MEMORY) from None
-        self._tokens = self.callable(feeds, [tokens])
-        self._tokens_and_logits = self.callable(feeds, [tokens, logits])
+        self._tokens = self._callable(feeds, [tokens])
+        self._tokens_and_logits = self._callable(feeds, [tokens, logits])
 
     def _build(self) -> tuple[list[Tensor], Tensor, Tensor]:
         def feed(dtype: Any, *dimensions: int | None) -> Tensor:
@@ -83,26 +82,30 @@ class PortableBackend(SessionBackend):
         tokens = compiled(sampling.sample)(sampling.adjust(logits, adjustments), draws, ranks)
         return [*grid, logit_rows, draws, adjustments, ranks], tokens, logits
 
-    def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], Floats | None]:
+    def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], "Floats | None"]:
         """One run advances every sequence that is generating, and one each prompt's chunk."""
-        # Every pick gets a draw here; those that had none are greedy and then dropped.
-        drawn = batch.draws[:, 0].astype(int)
-        draws = np.tile(np.array(Draw(0, 0, 1, 0, 0), np.float32), (len(batch.logit_rows), 1))
-        draws[drawn] = np.minimum(batch.draws[:, 1:], np.finfo(np.float32).max)
-        adjusted = drawn[batch.adjustments[:, 0].astype(int)]
-        tokens = np.zeros(len(batch.logit_rows), int)
+        ids, all_spans, all_rows, given, all_adjustments = (
+            np.asarray(table).reshape(-1, columns) if columns > 1 else np.asarray(table)
+            for table, columns in zip(batch, COLUMNS, strict=True)
+        )
+        # Every logit row gets a draw here; those that had none are greedy and then dropped.
+        drawn = given[:, 0].astype(int)
+        draws = np.tile(np.array(Draw(temperature=0)[:5], np.float32), (len(all_rows), 1))
+        draws[drawn] = np.minimum(given[:, 1:], np.finfo(np.float32).max)
+        adjusted = drawn[all_adjustments[:, 0].astype(int)]
+        tokens = np.zeros(len(all_rows), int)
         logits = np.empty((len(tokens), self.n_vocab), np.float32) if with_logits else None
 
-        for spans, rows in _groups(batch.spans):
-            logit_rows = np.flatnonzero(np.isin(batch.logit_rows, rows))
+        for spans, rows in _groups(all_spans):
+            logit_rows = np.flatnonzero(np.isin(all_rows, rows))
             own = np.isin(adjusted, logit_rows)
-            adjustments = batch.adjustments[own].astype(np.float32)
+            adjustments = all_adjustments[own].astype(np.float32)
             adjustments[:, 0] = np.searchsorted(logit_rows, adjusted[own])
-            grid = self.grid(batch.tokens[rows].reshape(len(spans), -1), spans)
+            grid = self.grid(ids[rows].reshape(len(spans), -1), spans)
             count = self._rows(self._logit_rows, max(1, len(logit_rows)))
             feeds = (
                 *grid,
-                _pad(np.searchsorted(rows, batch.logit_rows[logit_rows]).astype(np.int32), count),
+                _pad(np.searchsorted(rows, all_rows[logit_rows]).astype(np.int32), count),
                 _pad(draws[logit_rows], count),
                 adjustments,
                 np.arange(self._depth(draws[logit_rows]), dtype=np.float32),
@@ -116,8 +119,20 @@ class PortableBackend(SessionBackend):
                 logits[logit_rows] = results[1][: len(logit_rows)]
         return tokens[drawn].tolist(), logits
 
-    def release(self, slot: int) -> None:
-        """TensorFlow owns this cache, so all of it counts against the weights budget instead."""
+    def release(self, slot: int, keep_tokens: int = 0) -> None:
+        """TensorFlow owns this KV cache, so all of it counts against the weights cache instead."""
+
+    def close(self) -> None:
+        self.session.close()
+        super().close()
+
+    def _callable(self, feeds: list[Tensor], fetches: list[Tensor]) -> Any:
+        """`Session.run` for fixed feeds and fetches, without its Python overhead."""
+        from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+        options = CallableOptions(feed=[t.name for t in feeds], fetch=[t.name for t in fetches])
+        # The public `make_callable` falls back to `run` as soon as anything is fed.
+        return self.session._make_callable_from_options(options)
 
     def grid(self, tokens: NDArray[np.int32], spans: NDArray[np.int32]) -> Grid:
         sequences, length = tokens.shape
@@ -134,16 +149,17 @@ class PortableBackend(SessionBackend):
     def warm_up(self) -> None:
         """Under XLA, this compiles every program that a request can need."""
         super().warm_up()
+        self.logits([0])
         if not self._xla:
             return
         for count, reach in itertools.product(self._sequences, self._columns):
             self.step([Span(slot, reach - 1, [0]) for slot in range(count)])
         for count, depth in itertools.product(self._logit_rows, self._depths):
-            draw = Draw(1.0, 0, 1.0 if depth < self.n_vocab else 0.5, 0.0, 0.5)
+            draws = (Draw(top_p=1.0 if depth < self.n_vocab else 0.5),)
             if count in self._sequences:
-                self.run(pack([Span(slot, 0, [0], draw) for slot in range(count)]), False)
+                self.run(pack([Span(slot, 0, [0], draws) for slot in range(count)]), False)
             if count in self._lengths:
-                span = Span(0, 0, [0] * count, draw, next_ids=[0] * (count - 1))
+                span = Span(0, 0, [0] * count, draws, next_ids=(0,) * (count - 1))
                 self.run(pack([span]), False)
 
     def _depth(self, draws: Floats) -> int:
@@ -184,6 +200,10 @@ def _config(placement: Placement) -> Any:
         intra_op_parallelism_threads=placement.threads,
         allow_soft_placement=placement.gpu,  # for the few ops on shapes that have no GPU kernel
     )
+    # Rewriting the graph takes longer than a cold start can spare, and finds nothing to do.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    config.inter_op_parallelism_threads = -1  # ops run on the calling thread
     config.gpu_options.allow_growth = True
     if placement.gpu and placement.gpu_memory:
         config.gpu_options.visible_device_list = "0"

@@ -7,9 +7,8 @@ softmax and the logits are float32.
 import math
 from typing import NamedTuple
 
-from gpt2run.backend.base import Tensor
 from gpt2run.backend.gpt2 import residual_stream
-from gpt2run.host.tensorflow_import import tf
+from gpt2run.host.tensorflow_import import Tensor, tf
 from gpt2run.models.shape import Shape
 
 

@@ -1,7 +1,6 @@
 """Sampling in stock TensorFlow ops, so that logits stay on the device. It mirrors sampler.cc."""
 
-from gpt2run.backend.base import Tensor
-from gpt2run.host.tensorflow_import import tf
+from gpt2run.host.tensorflow_import import Tensor, tf
 
 
 def adjust(logits: Tensor, adjustments: Tensor) -> Tensor:

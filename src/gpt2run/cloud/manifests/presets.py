@@ -6,16 +6,17 @@ from pathlib import Path
 
 import yaml
 
-from gpt2run.cloud.manifests import cloud_run, knative
+from gpt2run.cloud.manifests import cloud_run, knative, node_pool
 from gpt2run.cloud.manifests.service import Gpu, Manifest, ServiceSpec
-from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.memory import DEFAULT_MAX_BATCH, MemoryBudget, context_bytes, resident_bytes
+from gpt2run.models.memory import (
+    DEFAULT_MAX_BATCH,
+    limit_needed,
+)
+from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
 
-HEADROOM = 1.1
-
-CPU_124M = ServiceSpec(cpu=2, memory_gib=2, max_batch=DEFAULT_MAX_BATCH, max_instances=3)
-CPU_355M = replace(CPU_124M, memory_gib=3)
+CPU_124M = ServiceSpec(cpu=2, memory_gib=1, max_batch=DEFAULT_MAX_BATCH, max_instances=3)
+CPU_355M = replace(CPU_124M, memory_gib=2)
 # A project's first quota on Cloud Run is three L4s.
 L4 = ServiceSpec(cpu=4, memory_gib=16, max_batch=32, max_instances=3, gpu=Gpu())
 GKE = ServiceSpec(cpu=2, memory_gib=8, max_batch=32, max_instances=2, gpu=Gpu())
@@ -28,13 +29,8 @@ MIG = replace(_SHARE, max_instances=7, gpu=Gpu("nvidia-tesla-a100", partition="1
 
 
 def cpu_service(shape: Shape, precision: Precision) -> ServiceSpec:
-    """The smallest Cloud Run instance, from 2 vCPUs up, that holds a batch of full windows."""
-    needed = (
-        MemoryBudget.on_host(0, workers=1).taken
-        + resident_bytes(shape, precision)
-        + DEFAULT_MAX_BATCH * context_bytes(shape, precision)
-    )
-    gib = max(CPU_124M.memory_gib, math.ceil(needed * HEADROOM / 2**30))
+    """The smallest Cloud Run instance, from 2 vCPUs up, that holds a batch of full contexts."""
+    gib = math.ceil(limit_needed(shape, precision, DEFAULT_MAX_BATCH) / 2**30)
     fitting = (cpu for cpu, (_, most) in cloud_run.MEMORY_GIB.items() if cpu > 1 and gib <= most)
     return replace(CPU_124M, cpu=next(fitting, 8), memory_gib=gib)
 
@@ -65,7 +61,22 @@ def manifests() -> dict[str, tuple[str, Manifest]]:
     }
 
 
+def node_pools() -> str:
+    """deploy/node-pools.txt, which gke.sh reads: a line for each pool, with its name and flags."""
+    pools = {
+        "l4": (GKE, "g2-standard-4"),
+        "time-sharing": (TIME_SHARING, "g2-standard-8"),
+        "mps": (MPS, "g2-standard-8"),
+        "mig": (MIG, "a2-highgpu-1g"),
+    }
+    return "# `make manifests` writes this file.\n" + "".join(
+        " ".join([name, *node_pool.flags(service.gpu or Gpu(), machine)]) + "\n"
+        for name, (service, machine) in pools.items()
+    )
+
+
 if __name__ == "__main__":
+    Path("deploy/node-pools.txt").write_text(node_pools())
     for path, (purpose, data) in manifests().items():
         header = f"# {purpose}\n# `make manifests` writes this file.\n"
         Path(path).write_text(header + yaml.safe_dump(data, sort_keys=False))

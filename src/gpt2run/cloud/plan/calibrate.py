@@ -10,15 +10,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.cloud.market.market import Market
 from gpt2run.cloud.market.slices import Profile
 from gpt2run.cloud.plan.latency import Container, Lengths, closed_loop, open_loop, percentiles
 from gpt2run.cloud.plan.sizes import SIZES
-from gpt2run.cloud.plan.speed import PREFILL_CHUNKS, Speed, Speeds, cpu_speeds, gpu_speeds
+from gpt2run.cloud.plan.speed import Speed, Speeds, cpu_speeds, gpu_speeds
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.loadtest.results import Point, Result, read_result
-from gpt2run.models.bundle.layout import Precision
+from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
 
 Vector = NDArray[np.float64]
@@ -166,7 +167,7 @@ def _stated(
     if card:
         return gpu_speeds(tables.gpu, tables.cards[card], shape, precision, part).fast
     speed = cpu_speeds(tables.cpu, shape, precision, vcpus).fast
-    return speed._replace(prefill_chunk=PREFILL_CHUNKS.get(server.kernels, speed.prefill_chunk))
+    return speed._replace(prefill_chunk=prefill_chunk(server.kernels))
 
 
 def _fit(prior: Speed, batch: int, points: list[tuple[Lengths, Point]]) -> tuple[Speed, float]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import yaml
 
-from gpt2run.cloud.manifests import cloud_run, knative
+from gpt2run.cloud.manifests import cloud_run, knative, node_pool
 from gpt2run.cloud.manifests.service import REQUEST_TIMEOUT_S, Manifest, ServiceSpec
 from gpt2run.cloud.plan.quotes import Quote
 from gpt2run.console.wording import rate
@@ -76,29 +76,16 @@ def commands(quote: Quote, names: Names) -> list[list[str]]:
         return [words if billing in words else [*words, billing]]
     gpu = service.gpu
     assert gpu
-    accelerator = {
-        "type": gpu.type,
-        "count": 1,
-        "gpu-driver-version": "latest",
-        "gpu-partition-size": gpu.partition,
-        "gpu-sharing-strategy": gpu.sharing,
-        "max-shared-clients-per-gpu": gpu.sharing and gpu.clients,
-    }
     options = {
         "cluster": CLUSTER,
         "location": names.zone,
-        "machine-type": offer.machine,
-        "accelerator": ",".join(f"{key}={value}" for key, value in accelerator.items() if value),
         "service-account": names.account,
-        "scopes": "cloud-platform",
-        "num-nodes": 0,
-        "min-nodes": 0,
         "max-nodes": quote.nodes,
     }
     pool = f"{service.name[:18].rstrip('-')}-{offer.kind}{'-spot' * gpu.spot}"
     create = ["gcloud", "container", "node-pools", "create", pool]
     create += [f"--{name}={value}" for name, value in options.items()]
-    create += ["--enable-autoscaling", "--enable-image-streaming", *["--spot"] * gpu.spot]
+    create += node_pool.flags(gpu, offer.machine)
     connect = ["gcloud", "container", "clusters", "get-credentials", CLUSTER]
     features = ["nodeselector", *["hostipc"] * (gpu.sharing == "mps")]
     patch = json.dumps({"data": {f"kubernetes.podspec-{name}": "enabled" for name in features}})

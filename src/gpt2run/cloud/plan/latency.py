@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpt2run.cloud.plan.speed import Speed
-from gpt2run.engine.admission.costs import StepCost, work_of
+from gpt2run.engine.admission.costs import Costs, StepCost
+from gpt2run.engine.admission.simulator import Simulator
 from gpt2run.engine.residency import Residency
 from gpt2run.engine.scheduler import Scheduler
-from gpt2run.engine.sequence import SequenceGroup
+from gpt2run.engine.sequence import Sequence, SequenceGroup
 from gpt2run.engine.types import Job, ModelCard
 from gpt2run.loadtest.results import Percentiles
 from gpt2run.loadtest.traffic import poisson
@@ -38,44 +39,31 @@ class Run(NamedTuple):
 
 
 def simulate(container: Container, arrivals: Iterable[float], follow_ups: int = 0) -> Run:
-    """Each of the first `follow_ups` answers brings a new request at once, as in a closed loop.
-
-    Rounds that repeat are taken at one stride, up to the next arrival that would get a slot.
-    """
+    """Each of the first `follow_ups` answers brings a new request at once, as in a closed loop."""
     speed, max_batch, lengths = container
     model = ModelCard("", 1, sum(lengths), 0, speed.prefill_chunk)
     job = Job([[0] * lengths.prompt_tokens], lengths.new_tokens)
-    scheduler, cost = Scheduler(max_batch, Residency()), StepCost(speed.each_s)
+    scheduler = Scheduler(max_batch, Residency())
     scheduler.residency.loaded(model)
-    due, now = deque(arrivals), 0.0
+    server, due = Simulator(scheduler, Costs(model, StepCost(speed.each_s))), deque(arrivals)
     latencies: list[float] = []
-    first_tokens: list[float] = []
+    first_tokens: dict[Sequence, float] = {}
     while due or scheduler.has_work:
         if not scheduler.has_work:
-            now = max(now, due[0])
+            server.now = max(server.now, due[0])
         # The scheduler looks at all that wait in every round, so only a batch of them is shown it.
-        while due and due[0] <= now and len(scheduler.waiting) < max_batch:
+        while due and due[0] <= server.now and len(scheduler.waiting) < max_batch:
             scheduler.add(SequenceGroup(job, model, due.popleft()))
-            now += speed.request_s
-        fed = scheduler.plan().steps[model.name]
-        rounds = min([each.prompt_left // count or each.tokens_left for each, count in fed])
-        round_s = cost.predict(work_of([(each.fed, count) for each, count in fed]))
-        if rounds > 1 and due and len(scheduler.running) < max_batch:
-            rounds = max(1, min(rounds, math.ceil((due[0] - now) / round_s)))
-        if rounds > 1:
-            middle = (rounds - 1) / 2
-            round_s = cost.predict(work_of([(each.fed + middle * n, n) for each, n in fed]))
-        now += rounds * round_s
-        for sequence, count in fed:
-            if sequence.prompt_left == rounds * count:
-                first_tokens.append(now - sequence.group.arrived_at)
-            sequence.advance(rounds * count)
+            server.now += speed.request_s
+        has_room = len(scheduler.running) + len(scheduler.waiting) < max_batch
+        for sequence in server.stride(due[0] if due and has_room else math.inf):
+            if sequence.generated and sequence not in first_tokens:
+                first_tokens[sequence] = server.now - sequence.group.arrived_at
             if sequence.spent:
-                scheduler.remove(sequence)
-                latencies.append(now - sequence.group.arrived_at)
+                latencies.append(server.now - sequence.group.arrived_at)
                 if len(latencies) <= follow_ups:
-                    due.append(now)
-    return Run(now, latencies, first_tokens)
+                    due.append(server.now)
+    return Run(server.now, latencies, list(first_tokens.values()))
 
 
 def closed_loop(container: Container, clients: int, requests: int) -> Run:

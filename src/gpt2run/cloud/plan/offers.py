@@ -15,8 +15,14 @@ from gpt2run.cloud.plan.latency import Lengths
 from gpt2run.cloud.plan.sizes import PlannedModel
 from gpt2run.cloud.plan.speed import Speed, Speeds, cpu_speeds, gpu_speeds
 from gpt2run.console.wording import size_text
-from gpt2run.models.bundle.layout import Precision, weights_bytes
-from gpt2run.models.memory import GPU_WORKSPACE_BYTES, MemoryBudget, context_bytes, resident_bytes
+from gpt2run.models.bundle.layout import weights_bytes
+from gpt2run.models.memory import (
+    MemoryBudget,
+    context_bytes,
+    limit_needed,
+    resident_bytes,
+)
+from gpt2run.models.precision import Precision
 
 Kind = Literal["cloud-run-cpu", "cloud-run-l4", "gke", "gke-time-sharing", "gke-mps", "gke-mig"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -24,7 +30,6 @@ Sharing = Literal["time-sharing", "mps"]
 # Of those that cost the same, the first is taken.
 CPU_BATCHES, GPU_BATCHES, CLIENTS = (16, 8, 4, 32), (32, 64), (2, 4)
 GIB = 2**30
-HOST_BYTES = MemoryBudget.on_host(0, workers=1).taken
 
 
 class RuledOut(NamedTuple):
@@ -97,17 +102,14 @@ class OfferSearch:
         for vcpus, (least_gib, most_gib) in MEMORY_GIB.items():
             title, measured = f"{vcpus} vCPU", self._calibration(None, vcpus)
             precision = measured.server.precision if measured else self.model.precision(gpu=False)
-            fixed, slot = (
-                HOST_BYTES + resident_bytes(shape, precision),
-                context_bytes(shape, precision),
-            )
-            fits = int((most_gib * GIB / presets.HEADROOM - fixed) // slot)
+            budget = MemoryBudget.on_host(most_gib * GIB, precision=precision)
+            fits = budget.contexts(shape, precision)
             if fits < self._least_batch:
-                needed = size_text((fixed + self._least_batch * slot) * presets.HEADROOM)
+                needed = size_text(limit_needed(shape, precision, self._least_batch))
                 reason = f"it needs {needed}, and {title} may have {most_gib} GiB"
                 yield RuledOut("cloud-run-cpu", title, reason)
             for batch in self._batches(CPU_BATCHES, measured, fits):
-                gib = max(least_gib, math.ceil((fixed + batch * slot) * presets.HEADROOM / GIB))
+                gib = max(least_gib, math.ceil(limit_needed(shape, precision, batch) / GIB))
                 speeds = (
                     measured.carry(self.market, shape, vcpus, batch, sum(self.lengths))
                     if measured
@@ -177,18 +179,21 @@ class OfferSearch:
         usable = (part or card).memory_gb * GIB * (1 - tables.gpu.reserved_share)
         cap = int(usable / gpu.clients - tables.gpu.context_gb * 1e9)
         cap -= cap % 2**28
-        fixed = GPU_WORKSPACE_BYTES + resident_bytes(shape, precision)
-        slot = context_bytes(shape, precision)
-        if (needed := fixed + self._least_batch * slot) > cap:
+        budget = MemoryBudget.on_gpu(cap)
+        if (fits := budget.contexts(shape, precision)) < self._least_batch:
+            cache = self._least_batch * context_bytes(shape, precision)
+            needed = budget.limit_for(resident_bytes(shape, precision) + cache)
             reason = f"it needs {size_text(needed)} of GPU memory, and has "
             yield RuledOut(kind, title, reason + size_text(max(0, cap)))
-        host_bytes = HOST_BYTES + tables.gpu.host_gb * 1e9 + weights_bytes(shape, precision)
+        host_bytes = MemoryBudget.on_host(0, precision=precision).limit_for(
+            int(tables.gpu.host_gb * 1e9) + weights_bytes(shape, precision)
+        )
         service = replace(
             service,
             memory_gib=max(service.memory_gib, math.ceil(host_bytes / GIB)),
             settings={"gpu_memory": f"{cap // 2**20}MiB"} if gpu.sharing else {},
         )
-        for batch in self._batches(GPU_BATCHES, measured, (cap - fixed) // slot):
+        for batch in self._batches(GPU_BATCHES, measured, fits):
             speeds, unshared = self._gpu_speeds(gpu, part, containers, precision, batch)
             yield Offer(
                 kind=kind,

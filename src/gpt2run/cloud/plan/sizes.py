@@ -14,12 +14,13 @@ import msgspec
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.folders import expand_home
-from gpt2run.models.bundle.layout import Precision
-from gpt2run.models.bundle.reader import MANIFEST, BundleManifest, is_bundle, read_manifest
+from gpt2run.models.bundle.reader import BundleManifest, is_bundle, read_manifest
+from gpt2run.models.filenames import MANIFEST, is_archive
 from gpt2run.models.files import broken, decode_text, read_json
+from gpt2run.models.formats.config import read_shape
+from gpt2run.models.precision import Precision, choose_precision
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import resolve
-from gpt2run.models.sources.archive import is_archive
 
 
 def _gpt2(width: int, layers: int) -> Shape:
@@ -47,6 +48,7 @@ _ADVICE = f"give its size instead: {', '.join(SIZES)}"
 class PlannedModel:
     shape: Shape
     stored: Precision | None = None  # a bundle's
+    kl: float | None = None
 
     @property
     def name(self) -> str:
@@ -55,9 +57,7 @@ class PlannedModel:
 
     def precision(self, gpu: bool) -> Precision:
         """What the server would choose."""
-        if gpu:
-            return "float32" if self.stored == "float32" else "float16"
-        return "int8" if self.stored in (None, "int8") else "float32"
+        return choose_precision("auto", gpu, self.stored, self.kl)
 
 
 def find_model(source: str) -> PlannedModel:
@@ -78,13 +78,13 @@ def find_model(source: str) -> PlannedModel:
     if path.is_file() and path.suffix.lower() == ".json" and path.name != MANIFEST:
         return _from_config(read_json(path, "a model's sizes"), str(path))
     if not (path.is_dir() and any((path / config).is_file() for config in CONFIGS)):
-        path = resolve.fetch(source, download=False)
+        path = resolve.find_local(source) or path
     if path.is_file() and is_archive(path.name):
         return _from_archive(path)
     folder = path if path.is_dir() else path.parent
     if is_bundle(folder):
         manifest = read_manifest(folder)
-        return PlannedModel(manifest.shape, manifest.precision)
+        return PlannedModel(manifest.shape, manifest.precision, manifest.kl)
     for config in (folder / name for name in CONFIGS):
         if config.is_file():
             return _from_config(read_json(config, "a model's sizes"), str(config))
@@ -92,26 +92,7 @@ def find_model(source: str) -> PlannedModel:
 
 
 def _from_config(config: dict[str, Any], place: str) -> PlannedModel:
-    def first(*keys: str) -> Any:
-        return next((config[key] for key in keys if config.get(key) is not None), None)
-
-    if missing := [key for key in ("n_embd", "n_layer") if first(key) is None]:
-        raise UserError(f"{place} does not give {missing[0]}, as GPT-2's do; {_ADVICE}")
-    try:
-        width = msgspec.convert(config["n_embd"], int, strict=False)
-        sizes = {
-            "n_vocab": first("vocab_size", "n_vocab") or 50257,
-            "n_ctx": first("n_positions", "n_ctx") or 1024,
-            "n_embd": width,
-            "n_head": first("n_head") or width // 64,
-            "n_layer": config["n_layer"],
-            "n_inner": first("n_inner") or 4 * width,
-            "end_id": 0,
-            "tied": config.get("tie_word_embeddings") is not False,
-        }
-        return PlannedModel(msgspec.convert(sizes, Shape, strict=False))
-    except msgspec.ValidationError as error:
-        raise UserError(f"{place}: expected GPT-2's sizes, but {error}") from None
+    return PlannedModel(read_shape(config, place, {}))
 
 
 def _from_archive(path: Path) -> PlannedModel:
@@ -124,7 +105,7 @@ def _from_archive(path: Path) -> PlannedModel:
                     fields = dict(json.loads(decode_text(data)))
                     if wanted == MANIFEST:
                         manifest = msgspec.convert(fields, BundleManifest)
-                        models.add(PlannedModel(manifest.shape, manifest.precision))
+                        models.add(PlannedModel(manifest.shape, manifest.precision, manifest.kl))
                     else:
                         models.add(_from_config(fields, f"{path}: {excerpt(name)}"))
             if len(models) > 1:

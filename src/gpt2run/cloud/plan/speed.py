@@ -2,15 +2,14 @@
 
 from typing import Literal, NamedTuple
 
+from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.cloud.market.slices import Profile
 from gpt2run.cloud.market.tables import CardSpec, CpuSpeeds, GpuSpeeds
-from gpt2run.models.bundle.layout import Precision
 from gpt2run.models.memory import context_bytes, resident_bytes
+from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
 
 Basis = Literal["measured", "estimated"]
-# The backends' own, by their kernels. They import TensorFlow, so a test keeps these equal.
-PREFILL_CHUNKS = {"avx512-vnni": 32, "avx2": 16, "reference": 16, "portable": 32, "gpu": 128}
 
 
 class Speed(NamedTuple):
@@ -53,7 +52,7 @@ def cpu_speeds(cpu: CpuSpeeds, shape: Shape, precision: Precision, vcpus: int) -
         gain = sorted((vcpus / 2) ** power for power in cpu.scaling)[end] * 1e9
         gops = sorted(cpu.int8_gops if precision == "int8" else cpu.float32_gops)[end]
         terms = step_terms(shape, precision, sorted(cpu.gb_per_s)[end] * gain, gops * gain)
-        chunk = PREFILL_CHUNKS[kernels if precision == "int8" else "portable"]
+        chunk = prefill_chunk(kernels if precision == "int8" else "portable")
         return Speed(terms, sorted(cpu.request_ms)[1 - end] / 1000, chunk)
 
     return Speeds(speed(1, "avx512-vnni"), speed(0, "avx2"))
@@ -81,7 +80,7 @@ def gpu_speeds(
         )
         step += (delay(gpu.step_ms) + shape.n_layer * delay(gpu.layer_ms)) / 1000
         sequence += delay(gpu.sequence_ms) / 1000
-        chunk = PREFILL_CHUNKS["gpu"]
+        chunk = prefill_chunk(gpu=True)
         # On a GPU each chunk of a prompt is a run of its own.
         terms = step, sequence, prompt + step / chunk, cache * delay(gpu.cache_reads), attention
         return Speed(terms, step + delay(gpu.request_ms) / 1000, chunk)

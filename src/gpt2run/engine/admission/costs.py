@@ -10,6 +10,7 @@ from gpt2run.engine.types import Backend, Draw, ModelCard, Span
 # prompt tokens beyond one a sequence; and the cached positions that each kind attends to.
 Work = tuple[float, float, float, float, float]
 _CONTEXT_SHARES = (3e-4, 4e-5)  # of a step, for 124M on a CPU; only a starting point
+CALIBRATION_BATCH = 16
 LEARNING_RATE = 0.05
 # A single timing counts as at most this far off, since the process may have been paused.
 MOST_SURPRISE = 3.0
@@ -60,17 +61,17 @@ class StepCost:
 def calibrate(
     backend: Backend, model: ModelCard, slots: int, clock: Callable[[], float]
 ) -> StepCost:
-    """Times one token, a full batch and a chunk of prompt, so that the first forecast is near."""
-    draw, chunk = Draw(1.0, 0, 1.0, 0.0, 0.5), min(model.prefill_chunk, model.n_ctx)
+    """Times one token, a batch and a chunk of prompt, once each: a visitor may be waiting."""
+    slots, chunk = min(slots, CALIBRATION_BATCH), min(model.prefill_chunk, model.n_ctx)
 
     def seconds(sequences: int, tokens: int) -> float:
         started_at = clock()
-        backend.step([Span(slot, 0, [0] * tokens, draw) for slot in range(sequences)])
+        backend.step([Span(slot, 0, [0] * tokens, (Draw(),)) for slot in range(sequences)])
         return max(clock() - started_at, 1e-6)
 
-    one_s, batch_s, chunk_s = (
-        min(seconds(*size), seconds(*size)) for size in ((1, 1), (slots, 1), (1, chunk))
-    )
+    batch_s, chunk_s, one_s = seconds(slots, 1), seconds(1, chunk), seconds(1, 1)
+    for slot in range(slots):
+        backend.release(slot)
     least_s = one_s / 100  # a term must be above zero to be learnt
     sequence_s = min(max((batch_s - one_s) / max(1, slots - 1), least_s), one_s - least_s)
     token_s = max((chunk_s - one_s) / max(1, chunk - 1), least_s)

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from gpt2run.engine.admission.costs import Costs
-from gpt2run.engine.admission.simulator import forecast
+from gpt2run.engine.admission.simulator import Simulator
 from gpt2run.engine.residency import Residency
 from gpt2run.engine.scheduler import Scheduler
 from gpt2run.engine.sequence import SequenceGroup
@@ -69,20 +69,20 @@ class Gate:
             if ids and not 0 <= min(ids) <= max(ids) < model.n_vocab:
                 return f"token ids must be from 0 to {model.n_vocab - 1}"
         if max(map(len, job.prompts)) + job.max_tokens > model.n_ctx:
-            return f"the prompt and the new tokens must fit the window of {model.n_ctx}"
+            return f"the prompt and the new tokens must fit the context of {model.n_ctx}"
         return None
 
     def _alone_s(self, group: SequenceGroup) -> float:
-        alone = Scheduler(self._scheduler.max_batch, Residency())
+        alone = Scheduler(self._scheduler.max_batch, Residency(), self._scheduler.kv.budget_bytes)
         if group.model.name in self._scheduler.residency.resident:
             alone.residency.loaded(group.model)
         alone.add(group)
-        return max(end_s for end_s, _ in forecast(alone.clone(), self._costs))
+        return max(end_s for end_s, _ in Simulator(alone.clone(), self._costs).ends())
 
     def _require_room(self, job: Job) -> None:
         inside = len(self._scheduler.running) + self._scheduler.waiting_count
         if (excess := inside + job.size - self._room) > 0:
-            ends = forecast(self._scheduler.clone(), self._costs)
+            ends = Simulator(self._scheduler.clone(), self._costs).ends()
             wait_s, _ = next(itertools.islice(ends, excess - 1, None))
             message = (
                 f"the server is busy: {inside} of {self._room} sequences are running or waiting"
@@ -97,7 +97,7 @@ class Gate:
         trial.promised_at = group.promised_at
         future.add(trial)
         margin = max(MARGIN, SLOWDOWN_MARGIN * self._costs.step(group.model).slowdown)
-        for end_s, ending in forecast(future, self._costs):
+        for end_s, ending in Simulator(future, self._costs).ends():
             late_s = now + margin * end_s - ending.promised_at
             if late_s <= 0 or (ending is not trial and ending.promised_at < now):
                 continue

@@ -1,40 +1,68 @@
-"""Runs a copy of the scheduler forward on predicted costs, to see when each sequence will end."""
+"""Runs a scheduler forward on predicted costs. The gate and the planner both use it."""
 
 import math
 from collections.abc import Iterator
 
 from gpt2run.engine.admission.costs import Costs, work_of
 from gpt2run.engine.scheduler import Scheduler
-from gpt2run.engine.sequence import SequenceGroup
+from gpt2run.engine.sequence import Sequence, SequenceGroup
 
 
-def forecast(scheduler: Scheduler, costs: Costs) -> Iterator[tuple[float, SequenceGroup]]:
-    """Seconds from now, and the job, for each sequence's end in order. It uses up `scheduler`.
+class Simulator:
+    """Every sequence is taken to run to its full length. It uses up the scheduler it is given."""
 
-    Every sequence is taken to run to its full length. Rounds that repeat are taken at one stride.
-    """
-    residency, now = scheduler.residency, 0.0
-    loaded_at = costs.load_s(residency.loading) if residency.loading else math.inf
-    while scheduler.has_work:
+    def __init__(self, scheduler: Scheduler, costs: Costs) -> None:
+        self.scheduler, self.now = scheduler, 0.0
+        self._costs = costs
+        loading = scheduler.residency.loading
+        self._loaded_at = costs.load_s(loading) if loading else math.inf
+
+    def ends(self) -> Iterator[tuple[float, SequenceGroup]]:
+        """The time and the group of each sequence's end, in order, if nothing else arrives."""
+        while self.scheduler.has_work:
+            for sequence in self.stride():
+                if sequence.spent:
+                    yield self.now, sequence.group
+
+    def stride(self, until: float = math.inf) -> list[Sequence]:
+        """Takes at once all the rounds that repeat, up to the one that reaches `until`.
+
+        It returns the sequences that were fed. Those that are spent have left the scheduler.
+        """
+        scheduler, residency = self.scheduler, self.scheduler.residency
         steps, load = scheduler.plan()
         if load:
-            loaded_at = now + costs.load_s(load.model)
+            self._loaded_at = self.now + self._costs.load_s(load.model)
         fed = [pair for step in steps.values() for pair in step]
         assert fed or residency.loading, "jobs wait, and nothing runs or loads"
+
+        def round_s(middle: float) -> float:
+            return sum(
+                self._costs.step(step[0][0].group.model).predict(
+                    work_of([(each.cached + middle * count, count) for each, count in step])
+                )
+                for step in steps.values()
+            )
+
         if fed:
-            rounds = min(each.prompt_left // count or each.tokens_left for each, count in fed)
-            middle, round_s = (rounds - 1) / 2, 0.0
-            for step in steps.values():
-                work = work_of((each.fed + middle * count, count) for each, count in step)
-                round_s += costs.step(step[0][0].group.model).predict(work)
-            if now + rounds * round_s > loaded_at:
-                rounds = max(1, math.ceil((loaded_at - now) / round_s))
-            now += rounds * round_s
+            rounds = min([_repeats(sequence, count) for sequence, count in fed])
+            if rounds > 1 and (until := min(until, self._loaded_at)) < math.inf:
+                rounds = max(1, min(rounds, math.ceil((until - self.now) / round_s(0))))
+            self.now += rounds * round_s((rounds - 1) / 2)
             for sequence, count in fed:
-                sequence.advance(rounds * count)
+                sequence.cached += rounds * count
+                drawn = min(sequence.cached + 1, sequence.max_length) - len(sequence.token_ids)
+                sequence.token_ids += [0] * drawn
                 if sequence.spent:
                     scheduler.remove(sequence)
-                    yield now, sequence.group
-        if residency.loading and (not fed or now >= loaded_at):
+        if residency.loading and (not fed or self.now >= self._loaded_at):
             residency.loaded(residency.loading)
-            now, loaded_at = max(now, loaded_at), math.inf
+            self.now, self._loaded_at = max(self.now, self._loaded_at), math.inf
+        return [sequence for sequence, _ in fed]
+
+
+def _repeats(sequence: Sequence, count: int) -> int:
+    """The rounds for which it can go on being fed `count` tokens in just this way."""
+    if (uncached := sequence.uncached) > 1:
+        return max(1, uncached // count if count > 1 else uncached - 1)
+    return sequence.max_length - len(sequence.token_ids) if sequence.generated else 1

@@ -1,25 +1,22 @@
 """Where each array lies in a bundle's weights file. docs/bundles.md promises this format."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
-
-Precision = Literal["int8", "float16", "float32"]
 
 BLOCK = 64  # the kernels' unit of width, and every array's alignment in bytes
 
 
 class Place(NamedTuple):
     offset: int
-    dtype: str
+    dtype: str  # as NumPy writes it, ending in its size
     dimensions: tuple[int, ...]
 
     @property
     def end(self) -> int:
-        return self.offset + math.prod(self.dimensions) * np.dtype(self.dtype).itemsize
+        return self.offset + math.prod(self.dimensions) * int(self.dtype[-1])
 
 
 def padded(size: int) -> int:

@@ -1,26 +1,24 @@
 """A bundle: a model that is ready to be mapped into memory. docs/bundles.md gives the format."""
 
+import ctypes
 import mmap
+import shlex
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import google_crc32c
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from gpt2run.errors import UserError
-from gpt2run.models.bundle.layout import Precision, layout, logical_tensors, weights_bytes
-from gpt2run.models.bundle.quantise import dequantise
+from gpt2run.models.bundle.layout import layout, logical_tensors, weights_bytes
+from gpt2run.models.filenames import MANIFEST, VOCABULARY, WEIGHTS
 from gpt2run.models.files import broken, read_json
-from gpt2run.models.formats.checkpoint import Checkpoint
-from gpt2run.models.formats.tokenizer_files import OWN_FORM
-from gpt2run.models.shape import Floats, Shape
+from gpt2run.models.precision import Precision, Wanted
+from gpt2run.models.shape import Shape
 from gpt2run.text.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, VOCABULARY = FILES = ("gpt2run-bundle.json", "weights.bin", OWN_FORM)
 
 
 class Checksum(msgspec.Struct, frozen=True):
@@ -73,8 +71,9 @@ def read_manifest(folder: Path) -> BundleManifest:
 class Bundle:
     """An open bundle whose files match their checksums. It outlives the removal of its folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, written_here: bool = False) -> None:
+        """`written_here` says that this instance wrote the files, and not its image's build."""
+        self.folder, self.written_here = folder, written_here
         self.manifest = read_manifest(folder)
         self.shape, self.precision = self.manifest.shape, self.manifest.precision
         self.places = layout(self.shape, self.precision)
@@ -83,36 +82,31 @@ class Bundle:
         _verify(folder / VOCABULARY, self.manifest.vocabulary)
         self.vocabulary_json = (folder / VOCABULARY).read_bytes()
         self.file = (folder / WEIGHTS).open("rb")
-        self._memory = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+        # Nothing writes to it, but ctypes gives the address only of what may be written.
+        self.memory = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return msgspec.json.decode(self.vocabulary_json, type=Vocabulary)
 
-    def array(self, name: str) -> NDArray[Any]:
-        """A view of the file, as it is stored."""
-        place = self.places[name]
-        return np.ndarray(place.dimensions, place.dtype, self._memory, place.offset)
+    def address(self, name: str) -> int:
+        """Of an array in the mapping, for the native ops."""
+        return ctypes.addressof(ctypes.c_char.from_buffer(self.memory, self.places[name].offset))
 
-    def tensor(self, name: str) -> NDArray[Any]:
-        """A logical tensor as floats of either width, without its padding."""
-        array = self.array(name)
-        if array.dtype == np.uint8:
-            array = dequantise(array, self.array(f"{name}/scale"))
-        return array[tuple(map(slice, self.tensors[name]))]
-
-    def as_checkpoint(self) -> Checkpoint:
-        """Exactly the source if the precision is float32, and otherwise close to it."""
-
-        def read(name: str) -> Floats:
-            return np.array(self.tensor(name), np.float32)
-
-        return Checkpoint(self.shape, self.vocabulary, read, self.manifest.source)
+    def require_precision(self, wanted: Wanted) -> "Bundle":
+        if wanted in ("auto", self.precision):
+            return self
+        self.close()
+        source = shlex.quote(str(self.folder)) if self.precision == "float32" else "CHECKPOINT"
+        raise UserError(
+            f"this bundle of {self.manifest.source} holds {self.precision}, not {wanted}. Leave "
+            f"--precision out, or run: gpt2run prepare {source} --precision {wanted} --out DIR"
+        )
 
     def close(self) -> None:
         """The mapping itself goes with the last view of it."""
         self.file.close()
-        self._memory.madvise(mmap.MADV_DONTNEED)
+        self.memory.madvise(mmap.MADV_DONTNEED)
 
 
 def _verify(path: Path, expected: Checksum) -> None:

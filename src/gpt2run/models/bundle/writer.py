@@ -15,18 +15,12 @@ from numpy.typing import NDArray
 
 from gpt2run.console.progress import progress
 from gpt2run.errors import UserError
-from gpt2run.models.bundle.layout import Place, Precision, layout, weights_bytes
+from gpt2run.models.bundle.layout import Place, layout, weights_bytes
 from gpt2run.models.bundle.quantise import balance_head, quantise
-from gpt2run.models.bundle.reader import (
-    FILES,
-    MANIFEST,
-    VOCABULARY,
-    WEIGHTS,
-    BundleManifest,
-    checksum,
-    is_bundle,
-)
-from gpt2run.models.formats.checkpoint import Checkpoint
+from gpt2run.models.bundle.reader import BundleManifest, checksum, is_bundle
+from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
+from gpt2run.models.formats.stored import Checkpoint
+from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Floats
 
 
@@ -35,7 +29,7 @@ def require_replaceable(out: Path) -> None:
     if not out.exists():
         return
     if out.is_dir():
-        own = FILES if is_bundle(out) else ()
+        own = BUNDLE_FILES if is_bundle(out) else ()
         others = sorted(f.name for f in out.iterdir() if f.name not in (*own, ".DS_Store"))
         if not others:
             return
@@ -70,7 +64,7 @@ def staged(out: Path) -> Iterator[Path]:
 
 
 def write_bundle(
-    folder: Path, checkpoint: Checkpoint, precision: Precision, hidden: Floats | None, source: str
+    folder: Path, checkpoint: Checkpoint, precision: Precision, hidden: "Floats | None", source: str
 ) -> BundleManifest:
     """Below float32, `hidden` is a sample of the output layer's input."""
     shape = checkpoint.shape

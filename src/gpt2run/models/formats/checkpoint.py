@@ -2,8 +2,6 @@
 
 import logging
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -11,26 +9,19 @@ import numpy as np
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.formats.stored import StoredModel
-from gpt2run.models.formats.tf_checkpoint import read_tf_checkpoint, step_of
+from gpt2run.models.filenames import WEIGHT_FILES, step_of
+from gpt2run.models.formats.config import read_shape
+from gpt2run.models.formats.stored import Checkpoint, StoredModel
+from gpt2run.models.formats.tf_checkpoint import read_tf_checkpoint
 from gpt2run.models.formats.tokenizer_files import find_end_id, read_vocabulary
-from gpt2run.models.formats.transformers_export import WEIGHT_FILES, read_transformers_export
-from gpt2run.models.shape import Floats, Shape
+from gpt2run.models.formats.transformers_export import read_transformers_export
+from gpt2run.models.shape import Floats
 from gpt2run.models.sources import hub
 from gpt2run.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 GPT2_VOCABULARY_SIZE = 50257
-GPT2_HEAD_SIZE = 64
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    shape: Shape
-    vocabulary: Vocabulary
-    read: Callable[[str], Floats]  # takes the names of `Shape.tensors`
-    label: str
 
 
 def open_checkpoint(path: Path, scratch: Path) -> Checkpoint:
@@ -41,21 +32,10 @@ def open_checkpoint(path: Path, scratch: Path) -> Checkpoint:
     else:
         stored = read_tf_checkpoint(folder, scratch, step)
     sizes = _sizes(stored, folder)
-    vocabulary = read_vocabulary(folder, sizes["n_vocab"]) or _gpt2_vocabulary(folder, sizes)
-    try:
-        shape = msgspec.convert(
-            sizes
-            | {
-                "n_head": _heads(stored, sizes["n_embd"]),
-                "end_id": find_end_id(folder, vocabulary, stored.config.get("eos_token_id")),
-                "epsilon": stored.config.get("layer_norm_epsilon") or 1e-5,
-                "tied": _tied(stored),
-            },
-            Shape,
-            strict=False,
-        )
-    except msgspec.ValidationError as error:
-        raise UserError(f"{stored.config_file}: expected GPT-2's sizes, but {error}") from None
+    shape = read_shape(stored.config, str(stored.config_file), sizes | {"tied": _tied(stored)})
+    vocabulary = read_vocabulary(folder, shape.n_vocab) or _gpt2_vocabulary(folder, sizes)
+    end_id = find_end_id(folder, vocabulary, stored.config.get("eos_token_id"))
+    shape = msgspec.structs.replace(shape, end_id=end_id)
 
     expected = shape.tensors()
     for name, dimensions in expected.items():
@@ -94,38 +74,15 @@ def _dimensions(stored: StoredModel, folder: Path, name: str, rank: int) -> tupl
 
 
 def _sizes(stored: StoredModel, folder: Path) -> dict[str, int]:
-    """The sizes that the tensors show, which any that are declared must equal."""
+    """The sizes that the tensors show."""
     n_vocab, n_embd = _dimensions(stored, folder, "wte", 2)
-    sizes = {
+    return {
         "n_embd": n_embd,
         "n_layer": sum(bool(re.fullmatch(r"h\d+/ln_1/g", name)) for name in stored.tensors),
         "n_vocab": n_vocab,
         "n_ctx": _dimensions(stored, folder, "wpe", 2)[0],
         "n_inner": _dimensions(stored, folder, "h0/mlp/c_fc/w", 2)[1],
     }
-    for size, actual in sizes.items():
-        # In transformers' files n_ctx is a leftover, and n_positions is what counts.
-        theirs = {"n_vocab": "vocab_size", "n_ctx": "n_positions"}.get(size, size)
-        key = theirs if theirs in stored.config else size
-        if stored.config.get(key) not in (None, actual, str(actual)):
-            raise UserError(
-                f"{stored.config_file}: expected {key} {actual}, as in the weights, found "
-                f"{excerpt(stored.config[key])}. It belongs to a model of another size."
-            )
-    return sizes
-
-
-def _heads(stored: StoredModel, n_embd: int) -> object:
-    if stored.config.get("n_head") is not None:
-        return stored.config["n_head"]
-    if n_embd % GPT2_HEAD_SIZE:
-        raise UserError(
-            f"{stored.config_file} must give n_head: the tensors do not show it, and a width of "
-            f"{n_embd} is none of GPT-2's"
-        )
-    heads = n_embd // GPT2_HEAD_SIZE
-    log.info("no n_head is declared; read the sizes from the tensors and took %d heads", heads)
-    return heads
 
 
 def _tied(stored: StoredModel) -> bool:

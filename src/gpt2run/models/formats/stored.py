@@ -1,4 +1,4 @@
-"""What the reader of each checkpoint format returns."""
+"""What the reader of each format returns, and the checked checkpoint that is made of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+
+from gpt2run.models.shape import Floats, Shape
+from gpt2run.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -21,3 +24,11 @@ class StoredModel:
     config: dict[str, Any]  # what hparams.json or config.json declares, if there is one
     config_file: Path
     label: str  # which weights these are, for the log
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    shape: Shape
+    vocabulary: Vocabulary
+    read: Callable[[str], Floats]  # takes the names of `Shape.tensors`
+    label: str

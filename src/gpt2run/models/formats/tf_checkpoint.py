@@ -12,18 +12,11 @@ from numpy.typing import NDArray
 
 from gpt2run.console.wording import size_text
 from gpt2run.errors import UserError
+from gpt2run.models.filenames import step_of
 from gpt2run.models.files import broken, read_json, read_text
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
 
 log = logging.getLogger(__name__)
-
-_PART = re.compile(r"(?!\._)(.+)\.(index|data-\d{5}-of-\d{5})")
-
-
-def step_of(file_name: str) -> str | None:
-    """`model-1000` for that step's index or data file."""
-    part = _PART.fullmatch(file_name)
-    return part[1] if part else None
 
 
 def read_pointer(folder: Path) -> str | None:

@@ -8,6 +8,7 @@ import msgspec
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
+from gpt2run.models.filenames import VOCABULARY
 from gpt2run.models.files import broken, read_json, read_text
 from gpt2run.text.vocabulary import (
     BYTE_OF_CHARACTER,
@@ -19,7 +20,6 @@ from gpt2run.text.vocabulary import (
 
 log = logging.getLogger(__name__)
 
-OWN_FORM = "vocabulary.json"  # in bundles, and in runs whose tokenizer needs more than a pair
 _PAIRS = (("encoder.json", "vocab.bpe"), ("vocab.json", "merges.txt"))
 _IDS = "a JSON object from tokens to ids"
 
@@ -32,8 +32,8 @@ def read_vocabulary(folder: Path, n_vocab: int) -> Vocabulary | None:
         for file in folder.iterdir()
         if not file.name.startswith(".")
     }
-    if OWN_FORM in files:
-        return _from_own_form(files[OWN_FORM], n_vocab)
+    if VOCABULARY in files:
+        return _from_own_form(files[VOCABULARY], n_vocab)
     if "tokenizer.json" in files:
         return _from_tokenizer_json(files["tokenizer.json"], n_vocab)
     for ids_name, merges_name in _PAIRS:

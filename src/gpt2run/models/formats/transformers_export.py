@@ -11,17 +11,10 @@ from safetensors import SafetensorError, safe_open
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
+from gpt2run.models.filenames import WEIGHT_FILES
 from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
 from gpt2run.models.formats.torch_file import read_torch_file
-
-# In order of preference.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 
 # Options of GPT2Config that change the arithmetic, with the values that give GPT-2's own.
 _SUPPORTED: dict[str, tuple[object, ...]] = {

@@ -14,19 +14,15 @@ from typing import IO
 from gpt2run.console.progress import progress
 from gpt2run.console.wording import excerpt, size_text
 from gpt2run.errors import UserError
+from gpt2run.models.filenames import is_archive
 from gpt2run.models.files import broken
 
-SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 MOST_BYTES = 32 * 10**9  # five steps of 1558M
 MOST_MEMBERS = 10_000
 # Weights barely compress, so an archive that grows more than this holds something else.
 MOST_EXPANSION, EXPANSION_ALLOWANCE_BYTES = 20, 100 * 10**6
 
 _Member = tuple[str, int, Callable[[], IO[bytes] | None] | None]  # name, size, opener if a file
-
-
-def is_archive(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
 def unpack(archive: Path, folder: Path) -> None:

@@ -3,19 +3,25 @@
 import re
 import shutil
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.bundle import reader
-from gpt2run.models.files import decode_text, is_litter
-from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step, step_of
-from gpt2run.models.formats.transformers_export import WEIGHT_FILES
-from gpt2run.models.sources.archive import is_archive
+from gpt2run.models.filenames import (
+    BUNDLE_FILES,
+    MANIFEST,
+    WEIGHT_FILES,
+    is_archive,
+    is_litter,
+    marks_a_model,
+    step_of,
+)
+from gpt2run.models.files import decode_text
+from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step
 from gpt2run.models.sources.bucket import Bucket, Object, as_folder
+from gpt2run.models.sources.search import only_model
 
 # Sizes, tokenizers and pointers. Anything larger with such a name is training data.
 MOST_SIDE_FILE_BYTES = 32 * 2**20
@@ -68,7 +74,7 @@ def _choose(bucket: Bucket, name: str, url: str) -> tuple[list[Object], str | No
     if named := bucket.find(name):
         if is_archive(named.file):
             return [named], None
-        if not _marks_a_model(named):
+        if not marks_a_model(named.file):
             raise UserError(f"{url} is not an archive or a model's weights; name its folder")
     elif below := bucket.listing(as_folder(name))[0]:
         return _needed(bucket, _only_model(below, as_folder(name), url), None), None
@@ -80,32 +86,22 @@ def _choose(bucket: Bucket, name: str, url: str) -> tuple[list[Object], str | No
 
 
 def _only_model(objects: list[Object], prefix: str, url: str) -> list[Object]:
-    """As on a disk: the one topmost folder with weights in it, or else the one archive."""
-    folders: dict[str, list[Object]] = defaultdict(list)
-    for each in objects:
-        if all(map(_is_visible, each.name.removeprefix(prefix).split("/"))):
-            folders[each.folder].append(each)
-    found: dict[str, list[Object]] = {}
-    for name, files in sorted(folders.items()):
-        if any(map(_marks_a_model, files)) and not name.startswith(tuple(found)):
-            found[name] = files
-    found = found or {o.name: [o] for fs in folders.values() for o in fs if is_archive(o.file)}
-    if len(found) > 1:
-        listing = "".join(f"\n  {name.removeprefix(prefix)}" for name in list(found)[:20])
-        raise UserError(f"{url} holds {len(found)} models; name one of them:{listing}")
-    if not found:
-        names = ", ".join(excerpt(each.name.removeprefix(prefix)) for each in objects[:8])
-        raise UserError(f"{url}: expected a checkpoint, an archive or a bundle, found {names}")
-    return next(iter(found.values()))
+    """The objects of the model's own folder, or its archive."""
+    named = {each.name.removeprefix(prefix): each for each in objects}
+    visible = {name: each for name, each in named.items() if all(map(_is_visible, name.split("/")))}
+    found = only_model(url, visible)
+    if found in visible and is_archive(visible[found].file):
+        return [visible[found]]
+    return [each for name, each in visible.items() if name.rpartition("/")[0] == found]
 
 
 def _needed(bucket: Bucket, objects: list[Object], step: str | None) -> list[Object]:
     """One copy of the weights and the small files, without logs, graphs or optimiser state."""
     files = {each.file: each for each in objects}
-    if not any(map(_marks_a_model, objects)):
+    if not any(map(marks_a_model, files)):
         return objects  # an archive
-    if reader.MANIFEST in files and not step:
-        return [files[name] for name in reader.FILES if name in files]
+    if MANIFEST in files and not step:
+        return [files[name] for name in BUNDLE_FILES if name in files]
     side = [o for o in objects if _SIDE_FILE.fullmatch(o.file) and o.size <= MOST_SIDE_FILE_BYTES]
     if step or not files.keys() & set(WEIGHT_FILES):
         steps = [step] if step else _likely_steps(bucket, files)
@@ -129,10 +125,6 @@ def _likely_steps(bucket: Bucket, files: dict[str, Object]) -> list[str]:
             pointed = pointed_step(decode_text(bucket.read(pointer, 0, min(pointer.size, 2**16))))
     steps = by_preference(sizes or filter(None, map(step_of, files)), pointed)
     return [steps[0], max(steps, key=lambda step: sizes[step])]
-
-
-def _marks_a_model(each: Object) -> bool:
-    return each.file in (reader.MANIFEST, *WEIGHT_FILES) or bool(step_of(each.file))
 
 
 def _is_visible(part: str) -> bool:

@@ -1,59 +1,60 @@
-"""From what the user typed to the one model on the local disk that it means."""
+"""From what the user typed to the models that it names, and each of them to the local disk."""
 
-import hashlib
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gpt2run.errors import UserError
-from gpt2run.host.folders import expand_home, scratch_folder
-from gpt2run.models.bundle.reader import is_bundle
-from gpt2run.models.files import is_litter
-from gpt2run.models.formats.tf_checkpoint import step_of
-from gpt2run.models.formats.transformers_export import WEIGHT_FILES
-from gpt2run.models.sources import hub
-from gpt2run.models.sources.archive import is_archive, unpack
+from gpt2run.host.folders import expand_home
+from gpt2run.models.filenames import ARCHIVE_SUFFIXES, is_archive
+from gpt2run.models.sources import hub, local
 
 log = logging.getLogger(__name__)
 
 DROP_FOLDER = Path("model")
-DEEPEST_LEVEL = 8
-MOST_FOLDERS = 5000
+
+
+def named_sources(models: Iterable[str], listed: dict[str, str] | None = None) -> dict[str, str]:
+    """By name, the default first, from each `SOURCE` or `NAME=SOURCE` and a folder's listing."""
+    named: dict[str, str] = {}
+    for each in models or ([] if listed else [default_source()]):
+        given = not os.path.exists(each) and re.fullmatch(r"(\w[\w.-]*)=(.+)", each, re.DOTALL)
+        name, source = given.groups() if given else (_name_of(each), each)
+        if name in named:
+            raise UserError(f"two models are named {name}; give each as --model NAME=SOURCE")
+        named[name] = source
+    return named | {name: source for name, source in (listed or {}).items() if name not in named}
+
+
+def _name_of(source: str) -> str:
+    last = source.rstrip("/").rpartition("/")[2]
+    stem = next((last[: -len(e)] for e in ARCHIVE_SUFFIXES if last.lower().endswith(e)), last)
+    return re.sub(r"[^\w.-]+", "-", stem).strip(".-") or "model"
 
 
 def default_source() -> str:
     """Anything at all in `model/` is the user's model: a broken one must not become the stock."""
-    if DROP_FOLDER.is_dir() and any(f.name != "README.md" for f in _visible(DROP_FOLDER)):
+    if DROP_FOLDER.is_dir() and any(f.name != "README.md" for f in local.visible(DROP_FOLDER)):
         return str(DROP_FOLDER)
     log.info("%s/ holds no checkpoint; using the stock %s", DROP_FOLDER, hub.STOCK_MODEL)
     return hub.STOCK_MODEL
 
 
-@contextmanager
-def fetched(
-    source: str, cache_dir: Path, check_room: Callable[[int], None] = lambda size: None
-) -> Iterator[Path]:
-    """`fetch`, for any source. A download from Cloud Storage goes when the block ends."""
-    if not source.startswith("gs://"):
-        yield fetch(source)
-        return
-    from gpt2run.models.sources import gcs
-
-    with scratch_folder(cache_dir) as scratch:
-        name = source.rstrip("/").rpartition("/")[2].strip(".") or "model"
-        yield fetch(str(gcs.download(source, scratch / name, check_room)))
+def in_bucket(source: str) -> bool:
+    return source.startswith("gs://")
 
 
 def models_in(place: str) -> dict[str, str]:
     """The sources in a folder or a gs:// prefix, by name. None of them is opened."""
-    if place.startswith("gs://"):
+    if in_bucket(place):
         from gpt2run.models.sources import gcs
 
         found = {name: f"{place.rstrip('/')}/{name}/" for name in sorted(gcs.list_folders(place))}
     else:
         try:
-            found = {f.name: str(f) for f in _visible(expand_home(place)) if f.is_dir()}
+            found = {f.name: str(f) for f in local.visible(expand_home(place)) if f.is_dir()}
         except OSError as error:
             raise UserError(f"cannot list the models in {place}: {error.strerror}") from None
     if not found:
@@ -61,84 +62,25 @@ def models_in(place: str) -> dict[str, str]:
     return found
 
 
-def fetch(source: str, download: bool = True) -> Path:
-    """The source's model as a local folder or archive, or a file of the one step that it names.
-
-    Without `download`, it only raises what it can without the hub.
-    """
+def find_local(source: str) -> Path | None:
+    """None if the model has to be downloaded."""
+    if in_bucket(source):
+        return None
     path = expand_home(source)
-    try:
-        if path.is_dir():
-            return _find(path)
-        if path.is_file():
-            inside_a_model = _holds_model(path.parent) and not is_archive(path.name)
-            return path.parent if inside_a_model and not step_of(path.name) else path
-        if (index := Path(f"{path}.index")).is_file():
-            return index
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    if found := local.find(path):
+        return found
     a_mistyped_path = len(path.parts) > 1 and Path(path.parts[0]).is_dir()
     if a_mistyped_path or is_archive(path.name) or not hub.looks_like_hub_name(source):
         raise UserError(f"there is no file or folder {path.absolute()}")
-    return hub.download_model(source) if download else path
+    return None
 
 
-def unpacked(path: Path, scratch: Path) -> Path:
-    """What `fetch` gave, with an archive replaced by the model in it."""
-    if path.is_dir() or step_of(path.name):
-        return path
-    folder = scratch / path.name
-    unpack(path, folder)
-    found = _find(folder)
-    if not found.is_dir():
-        raise UserError(f"{path} holds another archive, {found.name}; unpack it and name that one")
-    return found
+def fetch(
+    source: str, scratch: Path, check_room: Callable[[int], None] = lambda size: None
+) -> Path:
+    """As `local.find`, for any source. A download from Cloud Storage goes into `scratch`."""
+    if not in_bucket(source):
+        return find_local(source) or hub.download_model(source)
+    from gpt2run.models.sources import gcs
 
-
-def stamp(path: Path) -> str:
-    """Changes whenever the files of what `fetch` gave do."""
-    folder = path if path.is_dir() else path.parent
-    files = _visible(folder) if path.is_dir() or step_of(path.name) else [path]
-    states = [(f.name, f.stat()) for f in files if f.is_file()]
-    facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states]
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-
-
-def _find(top: Path) -> Path:
-    models, archives = [], []
-    for count, folder in enumerate(_walk(top, DEEPEST_LEVEL)):
-        if count > MOST_FOLDERS:
-            raise UserError(f"{top} has over {MOST_FOLDERS} folders; name the one with the model")
-        if _holds_model(folder):
-            models.append(folder)
-        archives += [file for file in _visible(folder) if is_archive(file.name) and file.is_file()]
-    found = models or archives
-    if len(found) > 1:
-        listing = "".join(f"\n  {path.relative_to(top)}" for path in found[:20])
-        raise UserError(f"{top} holds {len(found)} models; name one of them:{listing}")
-    if not found:
-        names = ", ".join(file.name for file in _visible(top)[:8]) or "nothing"
-        raise UserError(
-            f"{top}: expected a checkpoint (model-*.index and .data files, model.safetensors or "
-            f"pytorch_model.bin) or a bundle, found {names}"
-        )
-    return found[0]
-
-
-def _walk(folder: Path, levels: int) -> Iterator[Path]:
-    """Stops at a model: a trainer's output keeps its earlier steps in folders below it."""
-    yield folder
-    if levels and not _holds_model(folder):
-        for child in _visible(folder):
-            if child.is_dir():
-                yield from _walk(child, levels - 1)
-
-
-def _holds_model(folder: Path) -> bool:
-    return is_bundle(folder) or any(
-        file.name in WEIGHT_FILES or step_of(file.name) for file in _visible(folder)
-    )
-
-
-def _visible(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if not is_litter(file.name))
+    return gcs.download(source, scratch / "download", check_room)

@@ -27,7 +27,7 @@ class Exchange(Protocol):
     @property
     def order(self) -> Order: ...
 
-    def reply(self, generation: Generation) -> Json: ...
+    def reply(self, generation: Generation) -> Mapping[str, Any]: ...
 
     def events(self, generation: Generation) -> Iterator[list[Json]]: ...
 
@@ -86,7 +86,7 @@ def _stream(
         yield "data: [DONE]\n\n"
 
 
-def _event(value: Json) -> str:
+def _event(value: Mapping[str, Any]) -> str:
     # ASCII, since some clients split lines at U+2028 and its kin.
     return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
 

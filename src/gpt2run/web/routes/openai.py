@@ -5,13 +5,41 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+from typing_extensions import TypedDict
+
 from gpt2run.client.errors import ApiError
-from gpt2run.client.generation import Generation, Piece
+from gpt2run.client.generation import Generation, Piece, Usage
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Score
 from gpt2run.text.continuation import Continuation
 from gpt2run.web.routes.dialect import Json
 from gpt2run.web.routes.openai_request import CompletionRequest, EchoedPrompt, order_of
+
+
+class Logprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class Choice(TypedDict):
+    index: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: str | None  # null only in a stream
+
+
+class _Head(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+
+
+class Completion(_Head):
+    choices: list[Choice]
+    usage: Usage
 
 
 class CompletionExchange:
@@ -21,27 +49,27 @@ class CompletionExchange:
         self.order, self._starts = order_of(asked, fields, model)
         self._asked, self._tokenizer = asked, model.tokenizer
         self._begun: set[int] = set()
-        self._head = {
+        self._head: _Head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
             "created": int(time.time()),
             "model": model.card.name,
         }
 
-    def reply(self, generation: Generation) -> Json:
+    def reply(self, generation: Generation) -> Completion:
         choices = [self._choice(whole) for whole in generation.whole()]
-        return self._head | {"choices": choices, "usage": generation.usage()}
+        return {**self._head, "choices": choices, "usage": generation.usage()}
 
     def events(self, generation: Generation) -> Iterator[list[Json]]:
         options = self._asked.stream_options
         for pieces in generation:
             usage = generation.usage() if options.continuous_usage_stats else None
             tail = {"usage": usage} if usage or options.include_usage else {}
-            yield [self._head | {"choices": [self._choice(piece)]} | tail for piece in pieces]
+            yield [{**self._head, "choices": [self._choice(piece)], **tail} for piece in pieces]
         if options.include_usage:
-            yield [self._head | {"choices": [], "usage": generation.usage()}]
+            yield [{**self._head, "choices": [], "usage": generation.usage()}]
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, piece: Piece) -> Choice:
         start = self._starts[piece.index // self._asked.n]
         echoes = self._asked.echo and piece.index not in self._begun
         self._begun.add(piece.index)
@@ -54,7 +82,7 @@ class CompletionExchange:
             "finish_reason": piece.finish,
         }
 
-    def _logprobs(self, piece: Piece, start: EchoedPrompt, echoes: bool) -> Json:
+    def _logprobs(self, piece: Piece, start: EchoedPrompt, echoes: bool) -> Logprobs:
         offsets = [len(start.shown) + offset for offset in piece.offsets]
         rows: list[tuple[int, Score | None, int]] = []
         if echoes:  # a prompt that was cut short by a deadline has scores for its start only
@@ -65,8 +93,8 @@ class CompletionExchange:
         rows += zip(piece.token_ids, piece.scores, offsets, strict=True)
         return {
             "tokens": [self._spelling(token_id) for token_id, _, _ in rows],
-            "token_logprobs": [score and score.logprob for _, score, _ in rows],
-            "top_logprobs": [score and self._top(token_id, score) for token_id, score, _ in rows],
+            "token_logprobs": [score.logprob if score else None for _, score, _ in rows],
+            "top_logprobs": [self._top(id, score) if score else None for id, score, _ in rows],
             "text_offset": [offset for _, _, offset in rows],
         }
 

@@ -1,79 +1,18 @@
-"""`/openapi.json`, generated from the request types."""
+"""`/openapi.json`, generated from the types of the requests and the replies."""
 
 import functools
 
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from pydantic import BaseModel, TypeAdapter
 
 from gpt2run import __version__
-from gpt2run.client.errors import STATUSES
-from gpt2run.client.request import GenerateRequest
+from gpt2run.client.errors import STATUSES, Error
+from gpt2run.client.request import GenerateReply, GenerateRequest
 from gpt2run.web.routes.dialect import Json
+from gpt2run.web.routes.openai import Completion
 from gpt2run.web.routes.openai_request import CompletionRequest
-from gpt2run.web.routes.tokenize import DetokenizeRequest, TokenizeRequest
+from gpt2run.web.routes.tokenize import DetokenizeRequest, Text, TokenizeRequest, Tokens
 
-
-class Usage(BaseModel):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-
-
-class GenerateReply(BaseModel):
-    text: str
-    finish_reason: str
-    seed: int
-    usage: Usage
-    texts: list[str] = []
-    finish_reasons: list[str] = []
-    prefix_tokens_dropped: int = 0
-
-
-class Logprobs(BaseModel):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class Choice(BaseModel):
-    index: int
-    text: str
-    logprobs: Logprobs | None
-    finish_reason: str
-
-
-class Completion(BaseModel):
-    id: str
-    object: str
-    created: int
-    model: str
-    choices: list[Choice]
-    usage: Usage
-
-
-class Tokens(BaseModel):
-    tokens: list[int]
-    count: int
-    max_model_len: int
-
-
-class Text(BaseModel):
-    prompt: str
-
-
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class Error(BaseModel):
-    error: ErrorDetail
-
-
-_POSTS: dict[str, tuple[str, type[BaseModel], type[BaseModel]]] = {
+_POSTS: dict[str, tuple[str, type[BaseModel], type]] = {
     "/": ("The same as /generate.", GenerateRequest, GenerateReply),
     "/generate": ("Continue a text.", GenerateRequest, GenerateReply),
     "/v1/completions": ("Continue texts, in OpenAI's API.", CompletionRequest, Completion),
@@ -90,9 +29,10 @@ _GETS = {
 
 @functools.cache
 def document() -> Json:
-    types: list[type[BaseModel]] = [Error, *(kind for post in _POSTS.values() for kind in post[1:])]
-    _, definitions = models_json_schema(
-        [(kind, "validation") for kind in types], ref_template="#/components/schemas/{model}"
+    types: list[type] = [Error, *(kind for post in _POSTS.values() for kind in post[1:])]
+    _, definitions = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in types],
+        ref_template="#/components/schemas/{model}",
     )
     schemas = definitions["$defs"]
     paths: dict[str, Json] = {}
@@ -132,5 +72,5 @@ def _operation(summary: str, content: Json) -> Json:
     }
 
 
-def _json(kind: type[BaseModel]) -> Json:
+def _json(kind: type) -> Json:
     return {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}

@@ -1,4 +1,4 @@
-// The kernels for AVX2 with FMA and F16C: all that Cloud Run promises.
+// The kernels for AVX2 with FMA: all that Cloud Run promises.
 #include <immintrin.h>
 
 #include "kernels.h"
@@ -9,6 +9,7 @@ namespace {
 #include "x86.h"
 
 using Vec = __m256;
+using Ints = __m256i;
 constexpr int kLanes = 8, kRegisters = 16;
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
@@ -25,25 +26,33 @@ inline Vec power_of_two(Vec k) {
 inline Vec keep_where_at_least(Vec value, Vec x, Vec floor) {
   return _mm256_and_ps(_mm256_cmp_ps(x, floor, _CMP_GE_OQ), value);
 }
-inline Vec load_halves(const Half* p) {
-  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+inline Vec to_floats(Ints x) { return _mm256_cvtepi32_ps(x); }
+inline Ints splat_word(const void* p) { return _mm256_set1_epi32(word_at(p)); }
+inline Ints load_pairs(const int8_t* p) {
+  return _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
 }
-inline void store_halves(Half* p, Vec x) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+inline __m128i to_shorts(Vec x) {
+  const Ints ints = _mm256_cvtps_epi32(x);
+  return _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+}
+inline void store_shorts(int16_t* p, Vec x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), to_shorts(x));
 }
 inline void store_bytes(int8_t* p, Vec whole) {
-  const __m256i ints = _mm256_cvtps_epi32(whole);
-  const __m128i shorts =
-      _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+  const __m128i shorts = to_shorts(whole);
   _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
+}
+
+// dots += two products of 16-bit values in each lane.
+inline void dot_pairs(Ints& dots, Ints a, Ints b) {
+  // In assembly so that the compiler does not regroup the sums and run out of registers.
+  asm("vpaddd %1, %0, %0" : "+x"(dots) : "x"(_mm256_madd_epi16(a, b)));
 }
 
 // dots += four products of unsigned weights and signed values in each lane. vpmaddubsw would
 // saturate on any values but a Block's.
-inline void dot(__m256i& dots, __m256i weights, __m256i values) {
-  const __m256i four = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, values), _mm256_set1_epi16(1));
-  // In assembly so that the compiler does not regroup the sums and run out of registers.
-  asm("vpaddd %1, %0, %0" : "+x"(dots) : "x"(four));
+inline void dot(Ints& dots, Ints weights, Ints values) {
+  dot_pairs(dots, _mm256_maddubs_epi16(weights, values), _mm256_set1_epi16(1));
 }
 
 // sums[Rows][kBlock] += in[Rows] x one block of weights.
@@ -63,7 +72,7 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
       const auto* w = reinterpret_cast<const __m256i*>(weights + step * 256 + first * 4);
 #pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r) {
-        const __m256i values = _mm256_set1_epi32(four_values(in[r], step));
+        const __m256i values = splat_word(in[r].values + 4 * step);
 #pragma GCC unroll 8
         for (int v = 0; v < kColumns; ++v) dot(dots[r][v], _mm256_loadu_si256(w + v), values);
       }
@@ -81,6 +90,6 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
 
 }  // namespace
 
-const Kernels kAvx2 = kVector;
+extern const Kernels avx2 = kVector;
 
 }  // namespace gpt2run

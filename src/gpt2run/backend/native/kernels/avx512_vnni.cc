@@ -9,6 +9,7 @@ namespace {
 #include "x86.h"
 
 using Vec = __m512;
+using Ints = __m512i;
 constexpr int kLanes = 16, kRegisters = 32;
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
@@ -29,11 +30,13 @@ inline float sum_lanes(Vec x) {
 inline float max_lanes(Vec x) {
   return max_lanes(_mm256_max_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1)));
 }
-inline Vec load_halves(const Half* p) {
-  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
+inline Vec to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
+inline Ints splat_word(const void* p) { return _mm512_set1_epi32(word_at(p)); }
+inline Ints load_pairs(const int8_t* p) {
+  return _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
 }
-inline void store_halves(Half* p, Vec x) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+inline void store_shorts(int16_t* p, Vec x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x)));
 }
 inline void store_bytes(int8_t* p, Vec whole) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(whole)));
@@ -43,6 +46,11 @@ inline void store_bytes(int8_t* p, Vec whole) {
 // GCC 12 copies the accumulator around the intrinsic.
 inline void dot(__m512i& dots, __m512i weights, __m512i values) {
   asm("vpdpbusd %2, %1, %0" : "+v"(dots) : "v"(weights), "v"(values));
+}
+
+// dots += two products of 16-bit values in each lane.
+inline void dot_pairs(Ints& dots, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(dots) : "v"(a), "v"(b));
 }
 
 // sums[Rows][kBlock] += in[Rows] x one block of weights.
@@ -59,7 +67,7 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
     for (int v = 0; v < 4; ++v) w[v] = _mm512_loadu_si512(weights + step * 256 + v * 64);
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) {
-      const __m512i values = _mm512_set1_epi32(four_values(in[r], step));
+      const __m512i values = splat_word(in[r].values + 4 * step);
 #pragma GCC unroll 4
       for (int v = 0; v < 4; ++v) dot(dots[r][v], w[v], values);
     }
@@ -75,6 +83,6 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
 
 }  // namespace
 
-const Kernels kAvx512Vnni = kVector;
+extern const Kernels avx512_vnni = kVector;
 
 }  // namespace gpt2run

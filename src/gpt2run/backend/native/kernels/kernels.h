@@ -14,11 +14,12 @@ constexpr int kBlock = 64;
 // Weights are stored as [strip][input / 4][kBlock outputs][4 inputs], each plus kWeightZero.
 constexpr int kWeightZero = 128;
 constexpr int kBlockBytes = kBlock * kBlock;
-// The most query rows that one call of `weigh` takes.
+// The most query rows that one call of `multiply_wide` takes.
 constexpr int kQueryTile = 4;
 // exp() of anything lower is exactly 0, which keeps slow denormal numbers out of the sums.
 constexpr float kLowestExponent = -60.0f;
-constexpr float kLargestHalf = 65504.0f;
+// Bounds a scale in the KV cache, so that a weight of zero cancels whatever a slot last held.
+constexpr float kLargestPeak = 1e30f;
 
 using Half = uint16_t;
 
@@ -30,6 +31,13 @@ struct Block {
   int8_t values[kBlock];
   float scale;
   int32_t offset;  // -kWeightZero * sum(values): cancels the weights' zero point
+};
+
+// kBlock values of a query or of attention's weights. These take 16 bits, since one position often
+// has a thousand times the weight of its neighbours.
+struct WideBlock {
+  int16_t values[kBlock];
+  float scale;
 };
 
 // Unless a comment says otherwise, `n` is a multiple of kBlock.
@@ -45,11 +53,14 @@ struct Kernels {
   // One row of a strip: out = gelu?(sums * scale + bias) + residual, which may be null.
   void (*finish)(const float* sums, const float* scale, const float* bias, bool gelu,
                  const float* residual, float* out);
-  // Rounds to float16, saturating.
-  void (*narrow)(const float* x, int n, Half* out);
-  // out[r][0..kBlock) = sum over i < n of a[r][i] * m[i][0..kBlock), for any n.
-  void (*weigh)(const float* a, int a_stride, int rows, const Half* m, int n, float* out,
-                int out_stride);
+  // Rounds a key or a value to bytes, and returns their one scale, which is always finite.
+  float (*narrow)(const float* x, int n, int8_t* out);
+  // One block of x * factors.
+  void (*quantise_wide)(const float* x, const float* factors, WideBlock* out);
+  // sums[r][0..kBlock) += (in[r] x block) * scales, where block is [input / 2][kBlock][2 inputs].
+  // `next` is the memory that the following call will read.
+  void (*multiply_wide)(const int8_t* block, const float* scales, const WideBlock* in, int rows,
+                        const void* next, float* sums, int stride);
   // Returns the maximum, and writes each block's to `maxima` unless that is null.
   float (*maximum)(const float* x, int n, float* maxima);
   // x = exp((x - top) * factor), where top >= x. Returns the sum.
@@ -57,12 +68,6 @@ struct Kernels {
   // The sum of the values that are at least `floor`.
   float (*mass)(const float* x, int n, float floor);
 };
-
-extern const Kernels kReference;
-#if defined(__x86_64__)
-extern const Kernels kAvx2;
-extern const Kernels kAvx512Vnni;
-#endif
 
 // The kernels of this name, or null if this CPU cannot run them.
 const Kernels* find_kernels(const char* name);

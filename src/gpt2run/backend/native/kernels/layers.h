@@ -25,15 +25,16 @@ struct Linear {
 void linear(Machine machine, const Linear& layer, const float* x, int rows, const float* residual,
             float* out);
 
-// One layer's keys and values as float16: [slot][head][keys, values]. Keys are stored as
-// [position / kBlock][size][kBlock] and values as [size / kBlock][position][kBlock], so that both
-// products of attention read memory in order.
+// One layer's part of the KV cache, which is [slot][position / kBlock][layer][head][keys, values],
+// so a sequence's memory is one run from the start of its slot. Keys and values are each a float
+// scale for each of kBlock positions, then padded(size) / kBlock blocks for `multiply_wide`. A key's
+// channels are a block's inputs, and a value's are its outputs.
 struct KvCache {
-  Half* data;
-  int64_t slot_stride;
+  uint8_t* data;
+  int64_t slot_stride, block_stride;
   int heads, size, n_ctx;
 
-  int64_t head_stride() const { return 2 * int64_t(padded(n_ctx)) * padded(size); }
+  int64_t half_bytes() const { return kBlock * (sizeof(float) + padded(size)); }
 };
 
 // `count` consecutive rows that continue the sequence in `slot` from position `start`.
@@ -41,7 +42,8 @@ struct Span {
   int32_t slot, start, count;
 };
 
-// Stores the rows' keys and values, then attends to all that each row's sequence has so far.
+// Stores the rows' keys and values, then attends to all that each row's sequence has so far. It
+// reads only what is stored, so a result is the same however a prompt is cut into spans.
 void attend(Machine machine, const KvCache& cache, const Span* spans, int span_count,
             const float* qkv, float* out);
 

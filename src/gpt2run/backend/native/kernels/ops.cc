@@ -1,6 +1,6 @@
 // The layers as TensorFlow ops, through its C interface, which is stable and quick to compile.
 //
-// The weights and the cache are memory that the backend maps and keeps for longer than its
+// The weights and the KV cache are memory that the backend maps and keeps for longer than its
 // session. Ops are given their addresses, so TensorFlow never copies either.
 #include <unistd.h>
 
@@ -143,6 +143,23 @@ struct LinearOp {
   }
 };
 
+// Picks the rows that need logits.
+struct GatherOp {
+  int width;
+
+  explicit GatherOp(Attributes& a) : width(padded(a.size("width"))) {}
+
+  void run(Call& call) const {
+    const auto x = call.input<float>(0, width);
+    const auto rows = call.input<int32_t>(1);
+    float* out = call.output<float>(TF_FLOAT, {rows.rows, width});
+    for (const int32_t* row = rows.data; row < rows.data + rows.rows; ++row) {
+      require(*row >= 0 && *row < x.rows, "a logit row is out of range");
+      out = std::copy_n(x.data + size_t(*row) * width, width, out);
+    }
+  }
+};
+
 struct AttendOp {
   Machine machine;
   KvCache cache;
@@ -150,8 +167,8 @@ struct AttendOp {
 
   explicit AttendOp(Attributes& a)
       : machine(a.machine()),
-        cache{a.address<Half>("cache"), a.integer("slot_stride"), a.size("heads"),
-              a.size("head_size"), a.size("n_ctx")},
+        cache{a.address<uint8_t>("cache"), a.integer("slot_stride"), a.integer("block_stride"),
+              a.size("heads"), a.size("head_size"), a.size("n_ctx")},
         slots(a.size("slots")) {}
 
   void run(Call& call) const {
@@ -161,7 +178,7 @@ struct AttendOp {
     int64_t rows = 0;
     for (const Span* span = spans.data; span < spans.data + spans.rows; rows += span++->count) {
       require(span->slot >= 0 && span->slot < slots && span->start >= 0 && span->count > 0 &&
-                  span->count <= cache.n_ctx - span->start, "a span lies outside the cache");
+                  span->count <= cache.n_ctx - span->start, "a span lies outside the KV cache");
     }
     require(rows == qkv.rows, "the spans do not add up to the rows");
     attend(machine, cache, spans.data, spans.rows, qkv.data,
@@ -183,7 +200,7 @@ struct SampleOp {
       require(draw->row >= 0 && draw->row < logits.rows, "a draw has no row of logits");
     }
     for (const Adjustment* adjustment = adjustments.data; adjustment < adjustments.data + adjustments.rows; ++adjustment) {
-      require(adjustment->token >= 0 && adjustment->token < vocabulary, "a adjusted token is out of range");
+      require(adjustment->token >= 0 && adjustment->token < vocabulary, "an adjusted token is out of range");
     }
     sample(machine, logits.data, vocabulary, draws.data, draws.rows, adjustments.data, adjustments.rows,
            call.output<int32_t>(TF_INT32, {draws.rows}));
@@ -235,9 +252,10 @@ void define(const char* name, Specs inputs, const char* output, Specs attributes
                    {"residuals: int >= 0", "kernels: string", "threads: int", "width_in: int",
                     "width_out: int", "weights: int", "scale: int", "bias: int", "gain: int",
                     "shift: int", "epsilon: float", "gelu: bool"});
+  define<GatherOp>("GptGather", {"x: float", "rows: int32"}, "out: float", {"width: int"});
   define<AttendOp>("GptAttend", {"qkv: float", "spans: int32"}, "out: float",
                    {"kernels: string", "threads: int", "cache: int", "slot_stride: int",
-                    "slots: int", "heads: int", "head_size: int", "n_ctx: int"});
+                    "block_stride: int", "slots: int", "heads: int", "head_size: int", "n_ctx: int"});
   define<SampleOp>("GptSample", {"logits: float", "draws: double", "adjustments: double"},
                    "tokens: int32", {"kernels: string", "threads: int", "vocabulary: int"});
   return true;

@@ -18,14 +18,6 @@ float widen(Half half) {
 
 namespace {
 
-Half to_half(float x) {
-  const float size = std::fmin(std::fabs(x), kLargestHalf);
-  const int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
-  // 1024..2048 steps for a normal number: the leading one carries into the exponent's field.
-  const int steps = int(std::nearbyint(std::ldexp(size, 10 - exponent)));
-  return Half((std::signbit(x) ? 0x8000 : 0) | (((exponent + 14) << 10) + steps));
-}
-
 void normalise(const float* x, int n, const float* gain, const float* shift, float epsilon,
                float* out) {
   double mean = 0, variance = 0;
@@ -76,15 +68,30 @@ void finish(const float* sums, const float* scale, const float* bias, bool gelu,
   }
 }
 
-void narrow(const float* x, int n, Half* out) { std::transform(x, x + n, out, to_half); }
+float narrow(const float* x, int n, int8_t* out) {
+  float peak = 1e-30f;
+  for (int i = 0; i < n; ++i) peak = std::max(peak, std::fabs(x[i]));
+  peak = std::min(peak, kLargestPeak);
+  for (int i = 0; i < n; ++i) out[i] = int8_t(std::lrint(x[i] * (127 / peak)));
+  return peak / 127;
+}
 
-void weigh(const float* a, int a_stride, int rows, const Half* m, int n, float* out,
-           int out_stride) {
+void quantise_wide(const float* x, const float* factors, WideBlock* out) {
+  float peak = 1e-30f;
+  for (int i = 0; i < kBlock; ++i) peak = std::max(peak, std::fabs(x[i] * factors[i]));
+  for (int i = 0; i < kBlock; ++i) {
+    out->values[i] = int16_t(std::lrint(x[i] * factors[i] * (32767 / peak)));
+  }
+  out->scale = peak / 32767;
+}
+
+void multiply_wide(const int8_t* block, const float* scales, const WideBlock* in, int rows,
+                   const void*, float* sums, int stride) {
   for (int r = 0; r < rows; ++r) {
-    for (int c = 0; c < kBlock; ++c) {
-      float sum = 0;
-      for (int i = 0; i < n; ++i) sum = std::fma(a[r * a_stride + i], widen(m[i * kBlock + c]), sum);
-      out[r * out_stride + c] = sum;
+    for (int o = 0; o < kBlock; ++o) {
+      int32_t dot = 0;
+      for (int i = 0; i < kBlock; ++i) dot += in[r].values[i] * block[(i / 2 * kBlock + o) * 2 + i % 2];
+      sums[r * stride + o] = std::fma(float(dot), in[r].scale * scales[o], sums[r * stride + o]);
     }
   }
 }
@@ -110,20 +117,7 @@ float exponentiate(float* x, int n, float top, float factor) {
 
 }  // namespace
 
-const Kernels kReference = {normalise, quantise, multiply,     finish, narrow,
-                            weigh,     maximum,  exponentiate, mass};
-
-const Kernels* find_kernels(const char* name) {
-  if (!std::strcmp(name, "reference")) return &kReference;
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  // Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512dq");
-  if (!std::strcmp(name, "avx2") && avx2) return &kAvx2;
-  if (!std::strcmp(name, "avx512-vnni") && avx2 && vnni) return &kAvx512Vnni;
-#endif
-  return nullptr;
-}
+extern const Kernels reference = {normalise,     quantise, multiply,     finish, narrow, quantise_wide,
+                                  multiply_wide, maximum,  exponentiate, mass};
 
 }  // namespace gpt2run

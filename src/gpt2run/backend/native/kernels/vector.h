@@ -1,5 +1,5 @@
 // The vector kernels, written once. An instruction set's file includes this inside its own
-// anonymous namespace, after defining `Vec`, `kLanes`, `kRegisters`, the small functions on `Vec`
+// anonymous namespace, after defining `Vec`, `Ints`, `kLanes`, `kRegisters`, the small functions on them
 // and `multiply_tile`.
 //
 // Sums run in kBlock lanes and are folded in one fixed order, whatever the width of a register.
@@ -106,46 +106,68 @@ void finish(const float* sums, const float* scale, const float* bias, bool gelu,
   }
 }
 
-void narrow(const float* x, int n, Half* out) {
-  for (int i = 0; i < n; i += kLanes) {
-    store_halves(out + i, min(max(load(x + i), splat(-kLargestHalf)), splat(kLargestHalf)));
+float narrow(const float* x, int n, int8_t* out) {
+  Vec peaks = splat(1e-30f);
+  for (int i = 0; i < n; i += kLanes) peaks = max(max(load(x + i), -load(x + i)), peaks);
+  const float largest = max_lanes(peaks), peak = largest < kLargestPeak ? largest : kLargestPeak;
+  for (int i = 0; i < n; i += kLanes) store_bytes(out + i, round(load(x + i) * splat(127 / peak)));
+  return peak / 127;
+}
+
+void quantise_wide(const float* x, const float* factors, WideBlock* out) {
+  Vec products[kVecs], peaks = splat(1e-30f);
+#pragma GCC unroll 16
+  for (int v = 0; v < kVecs; ++v) {
+    products[v] = load(x + v * kLanes) * load(factors + v * kLanes);
+    peaks = max(max(products[v], -products[v]), peaks);
   }
+  const float peak = max_lanes(peaks);
+#pragma GCC unroll 16
+  for (int v = 0; v < kVecs; ++v) {
+    store_shorts(out->values + v * kLanes, products[v] * splat(32767 / peak));
+  }
+  out->scale = peak / 32767;
 }
 
 template <int Rows>
-inline void weigh_tile(const float* a, int a_stride, const Half* m, int n, float* out,
-                       int out_stride) {
+inline void multiply_wide_tile(const int8_t* block, const float* scales, const WideBlock* in,
+                               const void* next, float* sums, int stride) {
   // As many columns at a time as half the registers can hold sums for.
   constexpr int kFit = kRegisters / 2 / (Rows == 3 ? 4 : Rows);
   constexpr int kColumns = kFit < kVecs ? kFit : kVecs;
   for (int first = 0; first < kBlock; first += kColumns * kLanes) {
-    Vec sums[Rows][kColumns] = {};
-    for (int i = 0; i < n; ++i) {
-      if (Rows == 1) Prefetch{reinterpret_cast<const uint8_t*>(m) + kBlockBytes, 2}.step(i);
-#pragma GCC unroll 8
-      for (int c = 0; c < kColumns; ++c) {
-        const Vec values = load_halves(m + i * kBlock + first + c * kLanes);
+    const Prefetch ahead = {static_cast<const uint8_t*>(next), first ? 0 : 2};
+    Ints dots[Rows][kColumns] = {};
 #pragma GCC unroll 4
-        for (int r = 0; r < Rows; ++r) {
-          sums[r][c] = fma(splat(a[r * a_stride + i]), values, sums[r][c]);
-        }
+    for (int step = 0; step < kBlock / 2; ++step) {
+      ahead.step(step);
+      Ints pairs[Rows];
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) pairs[r] = splat_word(in[r].values + 2 * step);
+#pragma GCC unroll 16
+      for (int c = 0; c < kColumns; ++c) {
+        const Ints stored = load_pairs(block + (step * kBlock + first + c * kLanes) * 2);
+#pragma GCC unroll 4
+        for (int r = 0; r < Rows; ++r) dot_pairs(dots[r][c], stored, pairs[r]);
       }
     }
-#pragma GCC unroll 4
-    for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 8
-      for (int c = 0; c < kColumns; ++c) store(out + r * out_stride + first + c * kLanes, sums[r][c]);
+#pragma GCC unroll 16
+    for (int i = 0; i < Rows * kColumns; ++i) {
+      const int r = i / kColumns, column = first + i % kColumns * kLanes;
+      float* sum = sums + r * stride + column;
+      const Vec scale = splat(in[r].scale) * load(scales + column);
+      store(sum, fma(to_floats(dots[r][i % kColumns]), scale, load(sum)));
     }
   }
 }
 
-void weigh(const float* a, int a_stride, int rows, const Half* m, int n, float* out,
-           int out_stride) {
+void multiply_wide(const int8_t* block, const float* scales, const WideBlock* in, int rows,
+                   const void* next, float* sums, int stride) {
   switch (rows) {
-    case 1: return weigh_tile<1>(a, a_stride, m, n, out, out_stride);
-    case 2: return weigh_tile<2>(a, a_stride, m, n, out, out_stride);
-    case 3: return weigh_tile<3>(a, a_stride, m, n, out, out_stride);
-    default: return weigh_tile<kQueryTile>(a, a_stride, m, n, out, out_stride);
+    case 1: return multiply_wide_tile<1>(block, scales, in, next, sums, stride);
+    case 2: return multiply_wide_tile<2>(block, scales, in, next, sums, stride);
+    case 3: return multiply_wide_tile<3>(block, scales, in, next, sums, stride);
+    default: return multiply_wide_tile<kQueryTile>(block, scales, in, next, sums, stride);
   }
 }
 
@@ -174,5 +196,5 @@ float mass(const float* x, int n, float floor) {
   });
 }
 
-constexpr Kernels kVector = {normalise, quantise, multiply,     finish, narrow,
-                             weigh,     maximum,  exponentiate, mass};
+constexpr Kernels kVector = {normalise,     quantise, multiply,     finish, narrow, quantise_wide,
+                             multiply_wide, maximum,  exponentiate, mass};

@@ -16,10 +16,10 @@ struct Prefetch {
   }
 };
 
-inline int32_t four_values(const Block& block, int step) {
-  int32_t four;
-  __builtin_memcpy(&four, block.values + 4 * step, 4);
-  return four;
+inline int32_t word_at(const void* p) {
+  int32_t word;
+  __builtin_memcpy(&word, p, 4);
+  return word;
 }
 
 inline float sum_lanes(__m256 x) {

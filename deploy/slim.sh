@@ -1,0 +1,14 @@
+#!/bin/sh
+# Takes out of the image's Python environment all that serving never loads, and compiles the rest.
+# What stays can still download a model, read any checkpoint, and serve floats.
+set -eu
+cd /opt/venv/lib/python*/site-packages
+
+# For training, or for parts of TensorFlow that are never imported here.
+pip uninstall --quiet --yes gpt-2-simple toposort regex keras namex optree h5py grpcio libclang \
+  wheel setuptools pip
+# The headers were needed only to compile the kernels.
+rm -rf tensorflow/include tensorflow/xla_aot_runtime_src
+find numpy gevent zope -type d -name tests -prune -exec rm -rf {} +
+find tensorflow -type f -name '*.so*' -exec strip --strip-unneeded {} +
+python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash .

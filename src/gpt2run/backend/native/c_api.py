@@ -1,0 +1,234 @@
+"""A TensorFlow graph and session through the C API, which needs none of its Python package.
+
+The wheel's two libraries load in a fraction of the time and memory that `import tensorflow` takes.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_size_t, c_ubyte, c_void_p
+from pathlib import Path
+from typing import Any
+
+from gpt2run.host.logs import quieten_tensorflow
+
+_DATA_TYPES = {"f": 1, "d": 2, "i": 3}  # TF_DataType, by `array`'s type code
+
+
+class Output(ctypes.Structure):
+    """TF_Output: a tensor in a graph."""
+
+    _fields_ = (("operation", c_void_p), ("index", c_int))
+
+
+_P, _OUTPUTS, _POINTERS = c_void_p, POINTER(Output), POINTER(c_void_p)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the arguments'
+    "NewStatus": (_P,),
+    "DeleteStatus": (None, _P),
+    "GetCode": (c_int, _P),
+    "Message": (c_char_p, _P),
+    "LoadLibrary": (_P, c_char_p, _P),
+    "NewGraph": (_P,),
+    "DeleteGraph": (None, _P),
+    "NewOperation": (_P, _P, c_char_p, c_char_p),
+    "AddInput": (None, _P, Output),
+    "AddInputList": (None, _P, _OUTPUTS, c_int),
+    "SetAttrBool": (None, _P, c_char_p, c_ubyte),
+    "SetAttrInt": (None, _P, c_char_p, c_int64),
+    "SetAttrFloat": (None, _P, c_char_p, c_float),
+    "SetAttrString": (None, _P, c_char_p, c_char_p, c_size_t),
+    "SetAttrType": (None, _P, c_char_p, c_int),
+    "FinishOperation": (_P, _P, _P),
+    "NewSessionOptions": (_P,),
+    "SetConfig": (None, _P, c_char_p, c_size_t, _P),
+    "DeleteSessionOptions": (None, _P),
+    "NewSession": (_P, _P, _P, _P),
+    "SessionRun": (
+        *(None, _P, _P),
+        *(_OUTPUTS, _POINTERS, c_int),
+        *(_OUTPUTS, _POINTERS, c_int),
+        *(_P, c_int, _P, _P),
+    ),
+    "CloseSession": (None, _P, _P),
+    "DeleteSession": (None, _P, _P),
+    "AllocateTensor": (_P, c_int, POINTER(c_int64), c_int, c_size_t),
+    "TensorData": (_P, _P),
+    "TensorByteSize": (c_size_t, _P),
+    "DeleteTensor": (None, _P),
+}
+
+
+class TensorFlowError(Exception):
+    """A status other than OK, or a library that does not load."""
+
+
+def package_folder() -> Path:
+    """Of `tensorflow` or `tensorflow-cpu`, which is found without importing it."""
+    spec = importlib.util.find_spec("tensorflow")
+    if not spec or not spec.submodule_search_locations:
+        raise TensorFlowError("TensorFlow is not installed")
+    return Path(spec.submodule_search_locations[0])
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """With lazy binding, which `ctypes.CDLL` does not offer, and without holding the GIL."""
+    libc = ctypes.CDLL(None)
+    libc.dlopen.restype, libc.dlerror.restype = c_void_p, c_char_p
+    if not (handle := libc.dlopen(bytes(path), os.RTLD_LAZY | os.RTLD_LOCAL)):
+        raise TensorFlowError(os.fsdecode(libc.dlerror() or bytes(path)))
+    return ctypes.CDLL(str(path), handle=handle)
+
+
+@functools.cache
+def _api() -> ctypes.CDLL:
+    quieten_tensorflow()
+    folder = package_folder()
+    for name in ("libtensorflow_framework", "libtensorflow_cc"):
+        mac = folder / f"{name}.2.dylib"
+        library = open_library(mac if mac.exists() else folder / f"{name}.so.2")
+    for name, (result, *arguments) in _SIGNATURES.items():
+        try:
+            function = getattr(library, f"TF_{name}")
+        except AttributeError as error:
+            raise TensorFlowError(str(error)) from None
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@contextmanager
+def _status() -> Iterator[int]:
+    api = _api()
+    status = api.TF_NewStatus()
+    try:
+        yield status
+        if api.TF_GetCode(status):
+            raise TensorFlowError(api.TF_Message(status).decode(errors="replace"))
+    finally:
+        api.TF_DeleteStatus(status)
+
+
+def load_ops(path: Path) -> None:
+    with _status() as status:
+        _api().TF_LoadLibrary(bytes(path), status)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.pointer = _api().TF_NewGraph()
+        self._count = 0
+
+    def placeholder(self, type_code: str) -> Output:
+        description = self._begin("Placeholder")
+        _api().TF_SetAttrType(description, b"dtype", _DATA_TYPES[type_code])
+        return self._finish(description)
+
+    def add(self, op: str, *inputs: Output | list[Output], **attributes: float | str) -> Output:
+        api, description = _api(), self._begin(op)
+        for each in inputs:
+            if isinstance(each, list):
+                api.TF_AddInputList(description, (Output * len(each))(*each), len(each))
+            else:
+                api.TF_AddInput(description, each)
+        for name, value in attributes.items():
+            match value:
+                case bool():
+                    api.TF_SetAttrBool(description, name.encode(), value)
+                case int():
+                    api.TF_SetAttrInt(description, name.encode(), value)
+                case float():
+                    api.TF_SetAttrFloat(description, name.encode(), value)
+                case str():
+                    api.TF_SetAttrString(description, name.encode(), value.encode(), len(value))
+        return self._finish(description)
+
+    def _begin(self, op: str) -> int:
+        self._count += 1
+        return int(_api().TF_NewOperation(self.pointer, op.encode(), b"n%d" % self._count))
+
+    def _finish(self, description: int) -> Output:
+        with _status() as status:
+            return Output(_api().TF_FinishOperation(description, status), 0)
+
+
+class Session:
+    """It owns its graph, and runs every op on the calling thread."""
+
+    def __init__(self, graph: Graph, feeds: Sequence[Output], threads: int) -> None:
+        api, config = _api(), session_config(threads)
+        self._graph, self._feeds = graph, (Output * len(feeds))(*feeds)
+        options = api.TF_NewSessionOptions()
+        try:
+            with _status() as status:
+                api.TF_SetConfig(options, config, len(config), status)
+            with _status() as status:
+                self._pointer = api.TF_NewSession(graph.pointer, options, status)
+        finally:
+            api.TF_DeleteSessionOptions(options)
+
+    def run(
+        self, values: Sequence[tuple["array[Any]", int]], fetches: Sequence[Output]
+    ) -> list[bytes]:
+        """Feeds each array as rows of that many columns, and returns each fetch's bytes."""
+        api = _api()
+        inputs = (c_void_p * len(values))(*(_tensor(*value) for value in values))
+        outputs = (c_void_p * len(fetches))()
+        try:
+            with _status() as status:
+                api.TF_SessionRun(
+                    *(self._pointer, None),
+                    *(self._feeds, inputs, len(values)),
+                    *((Output * len(fetches))(*fetches), outputs, len(fetches)),
+                    *(None, 0, None, status),
+                )
+            return [
+                ctypes.string_at(api.TF_TensorData(each), api.TF_TensorByteSize(each))
+                for each in outputs
+            ]
+        finally:
+            for tensor in filter(None, (*inputs, *outputs)):
+                api.TF_DeleteTensor(tensor)
+
+    def close(self) -> None:
+        if pointer := self._pointer:
+            self._pointer = None
+            with _status() as status:
+                _api().TF_CloseSession(pointer, status)
+                _api().TF_DeleteSession(pointer, status)
+            _api().TF_DeleteGraph(self._graph.pointer)
+
+
+def _tensor(values: "array[Any]", columns: int) -> int:
+    api, (address, count) = _api(), values.buffer_info()
+    shape, size = (c_int64 * 2)(count // columns, columns), count * values.itemsize
+    tensor: int = api.TF_AllocateTensor(_DATA_TYPES[values.typecode], shape, 2, size)
+    ctypes.memmove(api.TF_TensorData(tensor), address, size)
+    return tensor
+
+
+def session_config(threads: int) -> bytes:
+    """A serialised ConfigProto, since protobuf's own package is slow to import.
+
+    The ops have their own threads. TensorFlow's pool stays idle, but the first session sizes it
+    for the whole process, and a float model may follow.
+    """
+    level_0, no_rewriting = _field(3, -1), _field(19, 1)
+    return (
+        _field(1, _field(1, b"GPU") + _field(2, 0))  # device_count
+        + _field(2, threads)  # intra_op_parallelism_threads
+        + _field(5, -1)  # inter_op_parallelism_threads
+        + _field(10, _field(3, level_0) + _field(10, no_rewriting))  # graph_options
+    )
+
+
+def _field(number: int, value: int | bytes) -> bytes:
+    if isinstance(value, bytes):
+        return _varint(number << 3 | 2) + _varint(len(value)) + value
+    return _varint(number << 3) + _varint(value % 2**64)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

@@ -1,0 +1,29 @@
+"""Measures what int8 costs one model."""
+
+import numpy as np
+
+from gpt2run.backend.base import SessionBackend
+from gpt2run.backend.reference import final_hidden
+from gpt2run.backend.scores import mean_kl
+from gpt2run.engine.sampling import RandomStream
+from gpt2run.engine.types import Sampling, Span
+from gpt2run.models.formats.stored import Checkpoint
+
+KL_SEQUENCES, KL_TOKENS = 8, 64
+
+
+def measure_kl(checkpoint: Checkpoint, backend: SessionBackend) -> float:
+    """On text that the model writes itself, which is the text that it will be serving."""
+    streams = [RandomStream(Sampling(), sample) for sample in range(KL_SEQUENCES)]
+    texts = [[backend.end_id] for _ in streams]
+    for position in range(min(KL_TOKENS, backend.n_ctx) - 1):
+        spans = [
+            Span(slot, position, texts[slot][-1:], (stream.draw(position),))
+            for slot, stream in enumerate(streams)
+        ]
+        for text, outcome in zip(texts, backend.step(spans), strict=True):
+            text += outcome.token_ids
+    hidden = final_hidden(checkpoint, np.array(texts))
+    table = checkpoint.read(checkpoint.shape.output_table)
+    kls = [mean_kl(h @ table.T, backend.logits(t)) for h, t in zip(hidden, texts, strict=True)]
+    return round(float(np.nan_to_num(np.mean(kls), nan=1e9, posinf=1e9)), 6)

@@ -1,0 +1,37 @@
+"""What a file is, by its name alone. A disk, an archive and a bucket all go by these."""
+
+import re
+
+# A bundle's. Its vocabulary is also in runs whose tokenizer needs more than a pair of files.
+MANIFEST, WEIGHTS, VOCABULARY = BUNDLE_FILES = (
+    "gpt2run-bundle.json",
+    "weights.bin",
+    "vocabulary.json",
+)
+# A transformers export's, in order of preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
+_STEP_PART = re.compile(r"(?!\._)(.+)\.(index|data-\d{5}-of-\d{5})")
+
+
+def step_of(name: str) -> str | None:
+    """`model-1000` for the index or a data file of that step of a TensorFlow checkpoint."""
+    part = _STEP_PART.fullmatch(name)
+    return part[1] if part else None
+
+
+def marks_a_model(name: str) -> bool:
+    return name in (MANIFEST, *WEIGHT_FILES) or bool(step_of(name))
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVE_SUFFIXES) and not name.startswith(".")
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "lost+found")

@@ -1,0 +1,63 @@
+"""Reads hparams.json or config.json into a `Shape`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
+from gpt2run.models.shape import Shape
+
+log = logging.getLogger(__name__)
+
+GPT2_HEAD_SIZE = 64
+# transformers' names come first: in its files n_ctx is a leftover, and n_positions is what counts.
+_KEYS = {
+    "n_embd": ("n_embd",),
+    "n_layer": ("n_layer",),
+    "n_vocab": ("vocab_size", "n_vocab"),
+    "n_ctx": ("n_positions", "n_ctx"),
+    "n_inner": ("n_inner",),
+    "n_head": ("n_head",),
+    "epsilon": ("layer_norm_epsilon",),
+}
+
+
+def read_shape(config: Mapping[str, Any], place: str, seen: Mapping[str, int]) -> Shape:
+    """`seen` is what the tensors show, which the config must agree with. The rest is GPT-2's own.
+
+    The end token is left at 0, since it takes the vocabulary to find it.
+    """
+    tied = config.get("tie_word_embeddings") is not False
+    sizes: dict[str, Any] = {"n_vocab": 50257, "n_ctx": 1024, "end_id": 0, "tied": tied}
+    for size, keys in _KEYS.items():
+        if key := next((key for key in keys if config.get(key) is not None), None):
+            sizes[size] = config[key]
+            if size in seen and config[key] not in (seen[size], str(seen[size])):
+                raise UserError(
+                    f"{place}: expected {key} {seen[size]}, as in the weights, found "
+                    f"{excerpt(config[key])}. It belongs to a model of another size."
+                )
+    sizes |= seen
+    if missing := [size for size in ("n_embd", "n_layer") if size not in sizes]:
+        raise UserError(f"{place} does not give {missing[0]}, as GPT-2's do")
+    try:
+        width = msgspec.convert(sizes["n_embd"], int, strict=False)
+        if "n_head" not in sizes:
+            sizes["n_head"] = _usual_heads(place, width)
+        return msgspec.convert({"n_inner": 4 * width} | sizes, Shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{place}: expected GPT-2's sizes, but {error}") from None
+
+
+def _usual_heads(place: str, width: int) -> int:
+    if width % GPT2_HEAD_SIZE:
+        raise UserError(
+            f"{place} must give n_head: the tensors do not show it, and a width of {width} is none "
+            "of GPT-2's"
+        )
+    heads = width // GPT2_HEAD_SIZE
+    log.info("no n_head is declared; read the sizes from the tensors and took %d heads", heads)
+    return heads

@@ -1,0 +1,25 @@
+"""Opens whatever a source gave, as a checkpoint or a bundle."""
+
+from pathlib import Path
+
+from gpt2run.errors import UserError
+from gpt2run.models.bundle.reader import Bundle, is_bundle
+from gpt2run.models.filenames import step_of
+from gpt2run.models.formats.checkpoint import open_checkpoint
+from gpt2run.models.formats.stored import Checkpoint
+from gpt2run.models.sources import local
+from gpt2run.models.sources.archive import unpack
+
+
+def read_model(path: Path, scratch: Path) -> Checkpoint | Bundle:
+    """`path` is what `resolve.fetch` gave. An archive is unpacked into `scratch`."""
+    if not (path.is_dir() or step_of(path.name)):
+        unpack(path, scratch / "unpacked" / path.name)
+        inner = local.find(scratch / "unpacked" / path.name)
+        assert inner
+        if not inner.is_dir():
+            raise UserError(
+                f"{path} holds another archive, {inner.name}; unpack it and name that one"
+            )
+        path = inner
+    return Bundle(path) if is_bundle(path) else open_checkpoint(path, scratch)

@@ -1,0 +1,46 @@
+"""Finds a model on the local disk."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpt2run.errors import UserError
+from gpt2run.models.filenames import is_archive, is_litter, marks_a_model, step_of
+from gpt2run.models.sources.search import only_model
+
+DEEPEST_LEVEL = 8
+MOST_FOLDERS = 5000
+
+
+def find(path: Path) -> Path | None:
+    """A model's folder, an archive, or a file of the one step that is named. None if absent."""
+    try:
+        if path.is_dir():
+            return path / only_model(str(path), _files_below(path))
+        if path.is_file():
+            inside_a_model = _holds_model(path.parent) and not is_archive(path.name)
+            return path.parent if inside_a_model and not step_of(path.name) else path
+        index = Path(f"{path}.index")
+        return index if index.is_file() else None
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def visible(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if not is_litter(file.name))
+
+
+def _files_below(top: Path) -> Iterator[str]:
+    folders = [(top, DEEPEST_LEVEL)]
+    for folder, levels in folders:
+        if len(folders) > MOST_FOLDERS:
+            raise UserError(f"{top} has over {MOST_FOLDERS} folders; name the one with the model")
+        descends = levels and not _holds_model(folder)
+        for child in visible(folder):
+            if not child.is_dir():
+                yield child.relative_to(top).as_posix()
+            elif descends:
+                folders.append((child, levels - 1))
+
+
+def _holds_model(folder: Path) -> bool:
+    return any(marks_a_model(file.name) for file in visible(folder))
