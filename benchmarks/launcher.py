@@ -28,7 +28,7 @@ def wait_until(condition: Callable[[], object], timeout_s: float = 400) -> None:
     while not condition():
         if time.monotonic() > give_up_at:
             raise TimeoutError("the condition never came true")
-        time.sleep(0.005)
+        time.sleep(0.01)
 
 
 class Service:

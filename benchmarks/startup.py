@@ -1,5 +1,6 @@
 """Launch to first token from a 124M bundle, beside `import tensorflow` and llama-server."""
 
+import compileall
 import subprocess
 import sys
 import sysconfig
@@ -34,6 +35,7 @@ def first_token_s(launch: Callable[[], Service], path: str, fields: object) -> f
 
 def main() -> None:
     bundle = stock_bundle()
+    compileall.compile_dir(ROOT / "src", quiet=1)  # as pip and the image's build do
     files = [bundle, ROOT / "src", Path(sysconfig.get_path("purelib"))]
     request = {"prefix": PROMPT, "length": 1}
     timers = {

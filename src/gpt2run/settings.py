@@ -4,10 +4,9 @@ import difflib
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import ByteSize, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
 
 from gpt2run.backend.native.instruction_sets import KernelsName
 from gpt2run.console.wording import excerpt
@@ -23,12 +22,12 @@ def _default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gpt2run"
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX, env_ignore_empty=True, frozen=True, allow_inf_nan=False
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, extra="forbid", validate_default=True
     )
 
-    model: Annotated[tuple[str, ...], NoDecode] = Field(
+    model: tuple[str, ...] = Field(
         (),
         description="A checkpoint folder, archive, bundle, `gs://` URL or hub name. For several, "
         "repeat it as `NAME=SOURCE` (in the variable, with commas); the first is the default. By "
@@ -88,10 +87,10 @@ class Settings(BaseSettings):
     max_length: int | None = Field(
         None, ge=1, description="The most new tokens in a text. Longer requests are shortened."
     )
-    api_keys: Annotated[tuple[str, ...], NoDecode] = Field(
+    api_keys: tuple[str, ...] = Field(
         (), repr=False, description="Bearer keys, comma-separated. By default none is needed."
     )
-    allowed_origins: Annotated[tuple[str, ...], NoDecode] = Field(
+    allowed_origins: tuple[str, ...] = Field(
         (),
         description="Origins whose pages may call the server, comma-separated, as "
         "`https://example.com`. By default any.",
@@ -182,13 +181,17 @@ def variable(name: str) -> str:
 def load_settings(**flags: Any) -> Settings:
     """Flags that are not None win over variables, and `GPT2RUN_PORT` over `PORT`."""
     _refuse_misspelt_variables()
-    given = {name: value for name, value in flags.items() if value is not None}
-    own_port = os.environ.get(variable("port"), "")
+    # pydantic-settings would do this, and add a twentieth to the start.
+    variables = {name.upper(): value for name, value in os.environ.items() if value}
     # Kubernetes sets GPT2RUN_PORT to a tcp:// link when a Service is named gpt2run.
-    if not own_port or own_port.startswith("tcp://"):
-        given.setdefault("port", os.environ.get("PORT") or Settings.model_fields["port"].default)
+    if variables.get(variable("port"), "tcp://").startswith("tcp://"):
+        variables[variable("port")] = os.environ.get("PORT", "")
+    given = {
+        name: value for name in Settings.model_fields if (value := variables.get(variable(name)))
+    }
+    given |= {name: value for name, value in flags.items() if value is not None}
     try:
-        return Settings(**given)
+        return Settings.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn, cast
 
 from gpt2run import wire
+from gpt2run.backend.native.c_api import TensorFlowError, open_tensorflow
 from gpt2run.client.channel import Channel, RunnerGone
 from gpt2run.engine.loop import Engine
 from gpt2run.errors import UserError
@@ -119,6 +120,12 @@ class Runner:
         os._exit(code)
 
 
+def _open_tensorflow_early() -> None:
+    """Every path needs its libraries, so they load while the master reads the settings."""
+    with contextlib.suppress(TensorFlowError):  # whoever needs them next reports it
+        open_tensorflow()
+
+
 def _carry_on(*_: object) -> None:
     """systemd and others signal every process, but the master decides when this one ends."""
 
@@ -126,5 +133,7 @@ def _carry_on(*_: object) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, _carry_on)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs to a terminal from the background
+    threading.Thread(target=_open_tensorflow_early, daemon=True).start()
     with contextlib.suppress(RunnerGone):
         Runner(Channel(socket.socket(fileno=int(sys.argv[1])))).run()
+    os._exit(0)  # without waiting for those libraries

@@ -4,6 +4,7 @@ The runner is the longer half of a start, so `gpt2run serve` launches it before 
 This module must therefore import next to nothing.
 """
 
+import gc
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ _waiting: list[Runner] = []
 
 def launch_early() -> None:
     """If it is never taken, it ends when this process does."""
+    gc.disable()  # a start frees next to nothing; the master turns it on again when it is ready
     _waiting.append(_launch())
 
 

@@ -3,6 +3,7 @@
 import atexit
 import errno
 import gc
+import importlib.metadata
 import logging
 import os
 import signal
@@ -73,6 +74,7 @@ class Master:
             )
             try:
                 app = arbiter.app.wsgi()  # the workers' imports overlap with the runner's
+                self._installed = importlib.metadata.entry_points()
                 models = getattr(app, "extensions", {}).get("gpt2run.models")
                 self._runner.wait_until_warm(models and models.learn_vocabulary)
                 self._max_batch = int(ask(Probe(), Status).facts["max_batch"])
@@ -83,6 +85,7 @@ class Master:
                 self._runner.stop()
                 raise
         gc.freeze()  # or the workers' collections would copy every page that they share
+        gc.enable()
         self._supervise(arbiter)
 
     def _supervise(self, arbiter: Any) -> None:
@@ -106,6 +109,10 @@ class Master:
 
     def post_fork(self, arbiter: Any, worker: Any) -> None:
         self._runner.disown()
+        # gevent looks for plug-ins at every stage of its patching, and each look reads the
+        # metadata of every installed package. Until the worker is up, one look serves them all.
+        self._look_up = importlib.metadata.entry_points
+        importlib.metadata.entry_points = self._installed.select
         # Log handlers that are freed in the interpreter's teardown would trip over gevent's.
         atexit.register(getattr(logging, "_handlerList", []).clear)
         # A request that waited for a thread or a greenlet would be in a queue that no one bounds.
@@ -116,6 +123,7 @@ class Master:
         worker.worker_connections = worker.cfg.worker_connections
 
     def post_worker_init(self, worker: Any) -> None:
+        importlib.metadata.entry_points = self._look_up
         signal.signal(signal.SIGINT, worker.handle_exit)  # Ctrl-C drains, as SIGTERM does
 
     def on_exit(self, arbiter: Any) -> None:

@@ -83,13 +83,19 @@ def open_library(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path), handle=handle)
 
 
-@functools.cache
-def _api() -> ctypes.CDLL:
+def open_tensorflow() -> ctypes.CDLL:
+    """Half of the server's start. Any thread may call it, and a second call costs nothing."""
     quieten_tensorflow()
     folder = package_folder()
     for name in ("libtensorflow_framework", "libtensorflow_cc"):
         mac = folder / f"{name}.2.dylib"
         library = open_library(mac if mac.exists() else folder / f"{name}.so.2")
+    return library
+
+
+@functools.cache
+def _api() -> ctypes.CDLL:
+    library = open_tensorflow()
     for name, (result, *arguments) in _SIGNATURES.items():
         try:
             function = getattr(library, f"TF_{name}")

@@ -10,7 +10,7 @@ from gpt2run.engine.types import Backend, Draw, ModelCard, Span
 # prompt tokens beyond one a sequence; and the cached positions that each kind attends to.
 Work = tuple[float, float, float, float, float]
 _CONTEXT_SHARES = (3e-4, 4e-5)  # of a step, for 124M on a CPU; only a starting point
-CALIBRATION_BATCH = 16
+CALIBRATION_BATCH = 8
 LEARNING_RATE = 0.05
 # A single timing counts as at most this far off, since the process may have been paused.
 MOST_SURPRISE = 3.0
