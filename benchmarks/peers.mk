@@ -1,6 +1,6 @@
 # Other programs that run GPT-2, each in an environment apart from ours.
 
-.PHONY: compare compare-gpu peers reference
+.PHONY: compare compare-gpu gpu-programs peers reference
 
 # Both build the environments of the peers that ARGS selects. ARGS=--help lists the flags.
 compare: setup-dev
@@ -8,6 +8,10 @@ compare: setup-dev
 
 compare-gpu: setup-dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Compiles the GPU path for an L4, with no card.
+gpu-programs: setup-dev .venv-xla/installed
+	$(BIN)/python -m benchmarks.gpu_programs $(ARGS)
 
 peers: $(foreach peer,ctranslate2 llama-cpp openvino,.venv-$(peer)/installed)
 reference: .venv-reference/installed

@@ -11,7 +11,7 @@ from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.errors import UserError
 from gpt2run.host import machine, nvidia
 from gpt2run.models.bundle.reader import Bundle, BundleManifest
-from gpt2run.models.memory import MemoryBudget
+from gpt2run.models.memory import MemoryBudget, gpu_limit
 from gpt2run.models.precision import Precision, choose_precision
 
 if TYPE_CHECKING:
@@ -72,15 +72,27 @@ class Device:
             return NativeBackend(bundle, slots, self.kernels, self.threads)
         from gpt2run.backend.portable.backend import Placement, PortableBackend
 
-        settings, gpu = self._settings, bool(self.card)
-        xla = gpu if settings.xla is None else settings.xla
-        placement = Placement(gpu, xla, self.threads, settings.gpu_memory)
+        xla = bool(self.card) if self._settings.xla is None else self._settings.xla
+        budget = self.gpu_budget()
+        placement = Placement(budget.limit if budget else 0, xla, self.threads)
         return PortableBackend(bundle, slots, precision, placement)
 
     def gpu_budget(self) -> MemoryBudget | None:
         if not self.card:
             return None
-        return MemoryBudget.on_gpu(self._settings.gpu_memory or self.card.memory_bytes)
+        return MemoryBudget.on_gpu(gpu_limit(self.card.memory_bytes, self._settings.gpu_memory))
+
+    def follow_cpu_quota(self) -> int:
+        """The compute threads in use, which on the native path go down with the quota.
+
+        Cloud Run's start-up boost doubles the quota until ten seconds after the start.
+        """
+        kernels = self.__dict__.get("kernels")  # only if they have been loaded
+        if self._settings.threads or not kernels:
+            return self.threads
+        threads = min(self.threads, machine.default_threads())
+        kernels.load().gpt2run_limit_threads(threads)
+        return threads
 
     def facts(self, precision: Precision) -> dict[str, str | int]:
         return {

@@ -14,12 +14,15 @@ from gpt2run.models.bundle.layout import padded, weights_bytes
 from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
 
-# These three are measured, and rounded up: see docs/hardware.md.
+# These are measured, and rounded up: see docs/hardware.md.
 RUNTIME_BYTES = 170 * 10**6  # the runner and gunicorn's master
 WORKER_BYTES = 50 * 10**6
 TENSORFLOW_BYTES = 350 * 10**6  # its Python package, which only the portable path imports
 USABLE_SHARE = 0.9  # of the host's limit
 GPU_WORKSPACE_BYTES = 500 * 10**6  # an allowance for activations and logits, not a measurement
+# Of a card, outside TensorFlow's allocator: the 1,536 MiB that it keeps back for CUDA's libraries
+# when it is given no limit, and CUDA's own context.
+GPU_RESERVED_BYTES = 1840 * 2**20
 DEFAULT_MAX_BATCH = 16
 
 
@@ -48,8 +51,22 @@ def conversion_bytes(shape: Shape) -> int:
 
 def limit_needed(shape: Shape, precision: Precision, contexts: int) -> int:
     """The memory limit of a CPU instance that holds this many full contexts at once."""
-    model = resident_bytes(shape, precision) + contexts * context_bytes(shape, precision)
-    return MemoryBudget.on_host(0, precision=precision).limit_for(model)
+    return limit_for_models([(shape, precision)], contexts)
+
+
+def limit_for_models(models: list[tuple[Shape, Precision]], contexts: int, workers: int = 1) -> int:
+    """The same, with all these models loaded. The first is the default."""
+    context, native = context_bytes(*models[0]), models[0][1] == "int8"
+    plan = MemoryPlan(contexts, 0, contexts * context * native, context)
+    floats: Precision = next((each for _, each in models if each != "int8"), "int8")
+    size = plan.kv_bytes + sum(plan.charges(*model)[0] for model in models)
+    return MemoryBudget.on_host(0, workers, floats).limit_for(size)
+
+
+def gpu_limit(card_bytes: int, cap: int | None = None) -> int:
+    """TensorFlow's one limit on a card or a slice. The budget starts from it too."""
+    usable = max(0, card_bytes - GPU_RESERVED_BYTES)
+    return min(usable, cap or usable)
 
 
 class MemoryPlan(NamedTuple):

@@ -1,11 +1,13 @@
 import re
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from gpt2run.backend.native import build, c_api
 from gpt2run.errors import UserError
+from gpt2run.host import machine
 from gpt2run.settings import load_settings
 from tests.support.backends import backend_for, fetched
 
@@ -67,3 +69,17 @@ def test_a_gpu_that_is_insisted_on_is_never_replaced_by_the_cpu(tiny_model, monk
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(UserError, match="finds no GPU"):
         fetched(model=str(tiny_model), device="gpu")
+
+
+def test_threads_that_are_not_pinned_follow_the_quota_down(tiny_model, monkeypatch):
+    monkeypatch.setattr(machine, "default_threads", lambda: 4)
+    catalogue, pinned = fetched(model=str(tiny_model)), fetched(model=str(tiny_model), threads=4)
+    with closing(catalogue.open("tiny")) as backend:
+        before = backend.logits([1, 2, 3])
+        for quota, used in ((2, 2), (8, 4)):
+            monkeypatch.setattr(machine, "default_threads", lambda quota=quota: quota)
+            assert (catalogue.device.follow_cpu_quota(), pinned.device.follow_cpu_quota()) == (
+                used,
+                4,
+            )
+            assert (backend.logits([1, 2, 3]) == before).all()

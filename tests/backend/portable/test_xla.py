@@ -46,7 +46,7 @@ def compiled(tmp_path_factory):
 
 def test_no_request_compiles_anything_after_the_warm_up(compiled):
     programs, late = compiled
-    assert (len(programs), late) == (8, 0)
+    assert (len(programs), late) == (6, 0)
 
 
 def test_every_program_updates_the_cache_in_place(compiled):

@@ -27,6 +27,16 @@ class Variables(NamedTuple):
     # last row. Rows are scattered in place, and only rows that have been written are gathered.
     cache: list[tuple[Tensor, Tensor]]
 
+    @classmethod
+    def of(cls, shape: Shape, weights: dict[str, Tensor], slots: int, dtype: str) -> "Variables":
+        def cache() -> Tensor:  # not cleared, so that its pages cost nothing until they are written
+            rows = slots * shape.n_head * shape.n_ctx + 1
+            empty = tf.raw_ops.Empty(shape=[rows, shape.head_size], dtype=dtype, init=False)
+            return tf.Variable(empty, trainable=False)
+
+        variables = {name: tf.Variable(value, trainable=False) for name, value in weights.items()}
+        return cls(shape, variables, [(cache(), cache()) for _ in range(shape.n_layer)])
+
     def hidden(self, grid: Grid) -> Tensor:
         """[sequences * length, width]"""
         return residual_stream(_Portable(self, grid), self.shape.n_layer)

@@ -1,6 +1,10 @@
 """Sampling in stock TensorFlow ops, so that logits stay on the device. It mirrors sampler.cc."""
 
+import math
+
 from gpt2run.host.tensorflow_import import Tensor, tf
+
+QUICK_DEPTH, BLOCK = 64, 32
 
 
 def adjust(logits: Tensor, adjustments: Tensor) -> Tensor:
@@ -19,11 +23,11 @@ def sample(logits: Tensor, draws: Tensor, ranks: Tensor) -> Tensor:
     """
     columns = tf.unstack(tf.cast(draws, tf.float32), 5, axis=1)
     temperature, top_k, top_p, min_p, uniform = (column[:, None] for column in columns)
-    depth, n_vocab = tf.shape(ranks)[0], tf.shape(logits)[1]
+    n_vocab = logits.shape[1]
     top = tf.reduce_max(logits, axis=1, keepdims=True)
     weights = tf.exp((logits - top) / tf.where(temperature > 0, temperature, 1.0))
 
-    ranked = tf.math.top_k(logits, depth).values
+    ranked = _largest(logits, tf.shape(ranks)[0])
     filters = (top_k > 0) & (top_k < tf.cast(n_vocab, tf.float32))
     kth = tf.reduce_min(tf.where(ranks < top_k, ranked, top), axis=1, keepdims=True)
     weights = tf.where(filters & (logits < kth), 0.0, weights)
@@ -40,3 +44,18 @@ def sample(logits: Tensor, draws: Tensor, ranks: Tensor) -> Tensor:
     point = uniform * (starts[:, -1:] + weights[:, -1:])
     drawn = tf.reduce_max(tf.where((starts <= point) & (weights > 0), tf.range(n_vocab), 0), axis=1)
     return tf.where(temperature[:, 0] > 0, drawn, tf.argmax(logits, axis=1, output_type=tf.int32))
+
+
+def _largest(logits: Tensor, count: Tensor) -> Tensor:
+    """Each row's `count` largest values, in order.
+
+    On a GPU, XLA's top-k sorts all that it is given once k is over 16. The k largest lie in the k
+    blocks with the largest maxima, so only the maxima and those blocks are given to it.
+    """
+    n_vocab = logits.shape[1]
+    blocks = -(-n_vocab // BLOCK)
+    padded = tf.pad(logits, [[0, 0], [0, blocks * BLOCK - n_vocab]], constant_values=-math.inf)
+    grouped = tf.reshape(padded, [-1, blocks, BLOCK])
+    best = tf.math.top_k(tf.reduce_max(grouped, axis=2), tf.minimum(count, blocks)).indices
+    candidates = tf.reshape(tf.gather(grouped, best, batch_dims=1), [tf.shape(logits)[0], -1])
+    return tf.math.top_k(candidates, count).values

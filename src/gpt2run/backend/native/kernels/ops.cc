@@ -267,3 +267,7 @@ void define(const char* name, Specs inputs, const char* output, Specs attributes
 extern "C" __attribute__((visibility("default"))) int gpt2run_can_run(const char* kernels) {
   return gpt2run::find_kernels(kernels) != nullptr;
 }
+
+extern "C" __attribute__((visibility("default"))) void gpt2run_limit_threads(int threads) {
+  gpt2run::Pool::limit = threads;
+}

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 #include <thread>
@@ -41,7 +42,7 @@ Pool::Pool(int threads) : shares_(threads) {
 }
 
 void Pool::run(int count, const std::function<void(int)>& task) {
-  const int threads = shares_.size();
+  const int threads = std::min<int>(shares_.size(), limit);
   std::unique_lock<std::mutex> lock(in_use_, std::try_to_lock);
   if (!lock || threads == 1 || count < 2) {
     for (int i = 0; i < count; ++i) task(i);
@@ -77,6 +78,7 @@ void Pool::help(int thread) {
   unsigned done = 0, round = 0;
   const auto offered = [&] { return (round = round_) % 2 == 1 && round != done; };
   for (;;) {
+    while (thread >= limit) std::this_thread::sleep_for(std::chrono::seconds(1));
     const auto give_up = std::chrono::steady_clock::now() + kPatience;
     while (!spin_until(offered)) {
       if (std::chrono::steady_clock::now() < give_up) continue;

@@ -17,6 +17,9 @@ class Pool {
   // The process's pool of this size, the calling thread included. It is never destroyed.
   static Pool& of(int threads);
 
+  // From now on, no pool uses more threads than this.
+  static inline std::atomic<int> limit{1 << 30};
+
   // Calls task(0) ... task(count - 1), and returns when all have.
   void run(int count, const std::function<void(int)>& task);
 
