@@ -1,6 +1,7 @@
 # docker build -t gpt2run .                             for a CPU, with model/ baked in as int8
 # docker build -t gpt2run --build-arg VARIANT=gpu .     with CUDA, and model/ as float16
 # MODEL=stock bakes in OpenAI's 124M; MODEL=none leaves the model to GPT2RUN_MODEL.
+# `gpt2run deploy` copies this file, with other defaults for VARIANT and MODEL.
 ARG BASE=python:3.11.14-slim-bookworm
 ARG VARIANT=cpu
 
@@ -48,16 +49,12 @@ RUN mkdir -p /opt/cuda/lib \
       *) echo "VARIANT must be cpu or gpu, not $VARIANT" >&2; exit 1 ;; \
     esac
 
+# Cloud Build also converts the model and runs the tests in this stage.
 FROM packages AS build
 COPY src/gpt2run /opt/gpt2run/gpt2run
 RUN chmod -R a+rX /opt/gpt2run \
  && python -m compileall -q --invalidation-mode unchecked-hash /opt/gpt2run \
  && python -c 'import pathlib, gpt2run.backend.native.build as b; b.build_ops(pathlib.Path("/app/cache"))'
-
-# Cloud Build runs the tests and converts the model in this stage. It is never shipped.
-FROM build AS tools
-COPY requirements-dev.txt /tmp/
-RUN pip install --quiet --no-deps -r /tmp/requirements-dev.txt
 
 FROM build AS bundle
 ARG VARIANT

@@ -1,9 +1,10 @@
 # Tests, builds, smoke-tests, pushes and deploys. docs/deploy.md has the set-up and the options.
-#   gcloud builds submit --substitutions=_MODEL=model/
+#   gcloud beta builds submit --substitutions=_MODEL=model/
 substitutions:
   _MODEL: ""  # required: model/, gs://BUCKET/PATH or stock
   _TARGET: cloud-run  # or cloud-run-gpu, or gke
-  _SERVICE: gpt2run  # deploy/SERVICE/Dockerfile, if there is one, bakes in its settings
+  _SERVICE: gpt2run
+  _SETTINGS: ""  # deploy/SETTINGS/Dockerfile bakes in limits; by default deploy/SERVICE/, if it exists
   _REGION: us-central1
   _MAX_INSTANCES: "3"  # on Cloud Run
   _MANIFEST: service.yaml  # on GKE
@@ -22,6 +23,7 @@ steps:
       - MODEL=$_MODEL
       - TARGET=$_TARGET
       - SERVICE=$_SERVICE
+      - SETTINGS=$_SETTINGS
       - REGION=$_REGION
       - MAX_INSTANCES=$_MAX_INSTANCES
       - MANIFEST=$_MANIFEST
@@ -43,5 +45,4 @@ steps:
 serviceAccount: projects/$PROJECT_ID/serviceAccounts/gpt2run-build@$PROJECT_ID.iam.gserviceaccount.com
 timeout: 5400s
 options:
-  machineType: E2_HIGHCPU_8
   logging: CLOUD_LOGGING_ONLY

@@ -22,6 +22,8 @@ spec:
         - name: http1
           containerPort: 8080
         env:
+        - name: GPT2RUN_THREADS
+          value: '2'
         - name: GPT2RUN_DEVICE
           value: cpu
         - name: GPT2RUN_MAX_BATCH
@@ -30,13 +32,6 @@ spec:
           limits:
             cpu: '2'
             memory: 1Gi
-        startupProbe:
-          httpGet:
-            path: /ready
-            port: 8080
-          periodSeconds: 2
-          timeoutSeconds: 1
-          failureThreshold: 120
         livenessProbe:
           httpGet:
             path: /health

@@ -26,6 +26,8 @@ spec:
         - name: http1
           containerPort: 8080
         env:
+        - name: GPT2RUN_THREADS
+          value: '4'
         - name: GPT2RUN_DEVICE
           value: gpu
         - name: GPT2RUN_MAX_BATCH
@@ -41,7 +43,7 @@ spec:
             port: 8080
           periodSeconds: 2
           timeoutSeconds: 1
-          failureThreshold: 120
+          failureThreshold: 900
         livenessProbe:
           httpGet:
             path: /health

@@ -4,8 +4,9 @@
 set -euo pipefail
 
 image=$REGION-docker.pkg.dev/$PROJECT/gpt2run/$SERVICE:$BUILD
-# Found by the service's name, so that no build of a public service can forget its limits.
-overlay=deploy/$SERVICE
+# The folder whose Dockerfile bakes in the service's limits and template, if it has any.
+overlay=deploy/${SETTINGS:-$SERVICE}
+smoke_test=src/gpt2run/cloud/deploy/smoke.py
 variant=gpu
 if [[ $TARGET == cloud-run ]]; then variant=cpu; fi
 export CLOUDSDK_CORE_PROJECT=$PROJECT CLOUDSDK_CORE_DISABLE_PROMPTS=1
@@ -20,8 +21,8 @@ step_check() {
     gs://?* | stock) ;;
     model | model/)
       [[ $(find model -type f ! -name README.md ! -name '.*' -print -quit) ]] ||
-        fail "model/ holds no checkpoint. Git ignores weights, so a build from a repository" \
-          "needs _MODEL=gs://BUCKET/PATH."
+        fail "model/ holds no checkpoint. gcloud does not follow links, so copy the files there." \
+          "Git ignores weights, so a build from a repository needs _MODEL=gs://BUCKET/PATH."
       ;;
     *) fail "_MODEL must be model/, gs://BUCKET/PATH or stock; got '$MODEL'" ;;
   esac
@@ -32,10 +33,39 @@ step_check() {
   esac
   [[ $SERVICE =~ ^[a-z][a-z0-9-]*$ ]] ||
     fail "_SERVICE must be lower-case letters, digits and hyphens; got '$SERVICE'"
+  [[ -z $SETTINGS || -f $overlay/Dockerfile ]] || fail "_SETTINGS names no $overlay/Dockerfile"
+  say_if_unlimited
+}
+
+say_if_unlimited() {
+  [[ -f $overlay/Dockerfile ]] && return
+  local file
+  for file in deploy/*/Dockerfile; do
+    [[ -f $file ]] || continue
+    echo "Warning: $SERVICE gets none of the limits or the template in $file." \
+      "To use them, add _SETTINGS=$(basename "$(dirname "$file")")."
+  done
+}
+
+# A service whose image has had limits or a template is labelled, and may not lose them unnoticed.
+keep_what_was_baked() {
+  local baked forget
+  [[ -f $overlay/Dockerfile ]] && return
+  if [[ $TARGET == gke ]]; then
+    baked=$(kubectl get "ksvc/$SERVICE" --namespace default --ignore-not-found \
+      --output 'jsonpath={.metadata.labels.gpt2run-baked}')
+    forget="kubectl label ksvc/$SERVICE gpt2run-baked-"
+  else
+    baked=$(gcloud run services list --region="$REGION" --filter="metadata.name~^$SERVICE\$" \
+      --format='value(metadata.labels.gpt2run-baked)')
+    forget="gcloud run services update $SERVICE --region=$REGION --remove-labels=gpt2run-baked"
+  fi
+  [[ -z $baked ]] || fail "$SERVICE has its $baked in its image, and this build has no" \
+    "$overlay/Dockerfile. Name the folder with _SETTINGS, or to go on without, run: $forget"
 }
 
 step_tools() {
-  docker build --target tools --tag gpt2run-tools .
+  docker build --target build --tag gpt2run-tools .
 }
 
 # Here rather than in `docker build`, which has no credentials for a bucket.
@@ -48,9 +78,11 @@ step_model() {
   python deploy/configure.py build "$image"
 }
 
-# The quick tests, which need no browser. `make test` runs them all.
+# Only tests that need no browser and no hub, which limits callers by address.
 step_test() {
-  PYTHONPATH=src pytest -q tests/engine tests/text tests/models tests/deploy/test_manifests.py
+  pip install --quiet --no-deps -r requirements-dev.txt
+  PYTHONPATH=src HF_HUB_OFFLINE=1 pytest -q -m 'not slow and not downloads' \
+    tests/engine tests/text tests/models tests/deploy/test_manifests.py
 }
 
 step_build() {
@@ -68,7 +100,7 @@ smoke() {
   if [[ $variant == cpu ]]; then limits=(--memory "$(< build/memory-gib)g"); fi
   container=$(docker run --detach --network none --env GPT2RUN_DEVICE=cpu "${limits[@]}" "$1")
   docker exec --interactive "$container" python - http://127.0.0.1:8080 --device cpu \
-    --fingerprint "$(< build/fingerprint)" "${@:2}" < deploy/smoke.py || status=$?
+    --fingerprint "$(< build/fingerprint)" "${@:2}" < "$smoke_test" || status=$?
   docker logs "$container"
   docker rm --force "$container"
   return "$status"
@@ -91,16 +123,18 @@ connect_to_cluster() {
 step_deploy() {
   if [[ $TARGET == gke ]]; then
     connect_to_cluster
+    keep_what_was_baked
     kubectl apply --namespace default --filename build/service.yaml
     kubectl wait --namespace default --for=condition=Ready --timeout=1800s "ksvc/$SERVICE"
   else
+    keep_what_was_baked
     bash build/deploy.sh
   fi
 }
 
 # The live service must hold this build's model, on the device that was paid for.
 step_verify() {
-  local check=(python3 deploy/smoke.py --ready-only --device "$variant" --wait-s "${WAIT_S:-900}"
+  local check=(python3 "$smoke_test" --ready-only --device "$variant" --wait-s "${WAIT_S:-900}"
     --fingerprint "$(< build/fingerprint)") url token port=${GATEWAY_PORT:-8080}
   if [[ $TARGET == gke ]]; then
     connect_to_cluster
@@ -116,6 +150,7 @@ step_verify() {
     IDENTITY_TOKEN=$token "${check[@]}" "$url"
   fi
   echo "Serving $image at $url"
+  say_if_unlimited
 }
 
 "step_$1"

@@ -24,10 +24,12 @@ def configure(folder: Path, image: str, build: Mapping[str, str]) -> None:
     (folder / "fingerprint").write_text(bundle.fingerprint)
     if not build["MAX_INSTANCES"].isdecimal():
         raise UserError(f"_MAX_INSTANCES must be a number; got {excerpt(build['MAX_INSTANCES'])}")
-    compute_precision = choose_precision("auto", False, bundle.precision, bundle.kl)
-    on_cpu = build["TARGET"] == "cloud-run"
+    gpu = build["TARGET"] != "cloud-run"
+    model = bundle.shape, choose_precision("auto", gpu, bundle.precision, bundle.kl)
+    overlay = Path("deploy", build.get("SETTINGS") or build["SERVICE"], "Dockerfile")
+    labels = {cloud_run.BAKED_LABEL: "settings"} if overlay.is_file() else {}
     service = replace(
-        presets.cpu_service(bundle.shape, compute_precision) if on_cpu else presets.L4,
+        presets.L4 if build["TARGET"] == "gke" else presets.sized_for([model], gpu),
         name=build["SERVICE"],
         image=image,
         max_instances=int(build["MAX_INSTANCES"]),
@@ -36,11 +38,13 @@ def configure(folder: Path, image: str, build: Mapping[str, str]) -> None:
         # From the file, so that the user's changes to it are deployed.
         manifest = yaml.safe_load(Path(build["MANIFEST"]).read_text())
         manifest["metadata"]["name"] = service.name
+        manifest["metadata"].setdefault("labels", {}).update(labels)
         manifest["spec"]["template"]["spec"]["containers"][0]["image"] = image
         (folder / "service.yaml").write_text(yaml.safe_dump(manifest, sort_keys=False))
         return
     account = f"gpt2run-serve@{build['PROJECT']}.iam.gserviceaccount.com"
-    command = shlex.join(cloud_run.deploy_command(service, build["REGION"], account))
+    words = cloud_run.deploy_command(service, build["REGION"], account)
+    command = shlex.join([*words, *(f"--update-labels={k}={v}" for k, v in labels.items())])
     (folder / "deploy.sh").write_text(command + "\n")
     (folder / "memory-gib").write_text(str(service.memory_gib))
     print(command)

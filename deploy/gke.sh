@@ -132,6 +132,10 @@ spec:
     privateKeySecretRef: {name: letsencrypt}
     solvers:
       - http01: {ingress: {class: kourier.ingress.networking.knative.dev}}"
+  # Kourier would otherwise hide each client's address, which rate limits without keys go by.
+  configure kourier '"use-remote-address":"true"'
+  run kubectl patch service/kourier --namespace kourier-system --type merge \
+    --patch '{"spec":{"externalTrafficPolicy":"Local"}}'
   configure certmanager '"issuerRef":"kind: ClusterIssuer\nname: letsencrypt\n"'
   configure network '"external-domain-tls":"Enabled","http-protocol":"Redirected"'
   configure network '"autocreate-cluster-domain-claims":"true"'

@@ -1,10 +1,10 @@
 .PHONY: image-check manifests lock-cuda
 
 # Builds the image with buildah, runs it and generates text. VARIANT=gpu also checks CUDA's files.
-# MODEL is anything that `gpt2run prepare` takes.
+# MODEL is anything that `gpt2run prepare` takes, or `wheel` to check `gpt2run deploy --out`.
 image-check: export VARIANT ?= cpu
 image-check: export MODEL ?= 124M
-image-check: setup
+image-check: setup-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash deploy/image-check.sh "$$VARIANT" "$$MODEL"
 
 # Writes service.yaml and the manifests in deploy/ from gpt2run.cloud.manifests.presets.

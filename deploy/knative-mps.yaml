@@ -12,6 +12,7 @@ spec:
       annotations:
         autoscaling.knative.dev/metric: concurrency
         autoscaling.knative.dev/target: '16'
+        autoscaling.knative.dev/target-utilization-percentage: '100'
         autoscaling.knative.dev/min-scale: '0'
         autoscaling.knative.dev/max-scale: '4'
         autoscaling.knative.dev/scale-down-delay: 5m
@@ -31,6 +32,8 @@ spec:
         - name: http1
           containerPort: 8080
         env:
+        - name: GPT2RUN_THREADS
+          value: '1'
         - name: GPT2RUN_GPU_MEMORY
           value: 5GiB
         - name: GPT2RUN_DEVICE

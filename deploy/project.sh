@@ -57,6 +57,20 @@ down() {
       run gcloud iam service-accounts delete "$(account $name)"
     fi
   done
+  name_services
+}
+
+# They are not ours to delete, and they go on being billed.
+name_services() {
+  local list=(gcloud run services list --quiet --format='value(name,region)') services name place
+  show "${list[@]}"
+  [[ $dry_run ]] && return
+  services=$("${list[@]}") || fail "could not list the services, so some may still be running"
+  while read -r name place; do
+    [[ $name ]] || continue
+    echo "# $name is still running in $place. To remove it, run:"
+    echo "#   gcloud run services delete $name --region=$place --project=$project"
+  done <<< "$services"
 }
 
 action=${1:-} project='' region=us-central1 bucket=''

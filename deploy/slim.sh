@@ -9,6 +9,9 @@ pip uninstall --quiet --yes gpt-2-simple toposort regex keras namex optree h5py 
   wheel setuptools pip
 # The headers were needed only to compile the kernels.
 rm -rf tensorflow/include tensorflow/xla_aot_runtime_src
+# No module that serving imports loads these.
+rm -f tensorflow/compiler/mlir/stablehlo/stablehlo_extension.so \
+  tensorflow/python/framework/lib_native_proto_caster.so
 find numpy gevent zope -type d -name tests -prune -exec rm -rf {} +
-find tensorflow -type f -name '*.so*' -exec strip --strip-unneeded {} +
+find tensorflow cryptography gevent hf_xet -type f -name '*.so*' -exec strip --strip-unneeded {} +
 python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash .

@@ -34,6 +34,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if "real_model" in item.fixturenames:
+        item.add_marker("downloads")
+
+
 @pytest.fixture(autouse=True)
 def _logs_reach_caplog(caplog):
     logging.getLogger("gpt2run").propagate = True

@@ -14,10 +14,10 @@ from gpt2run.backend.native.build import Kernels, NativeUnavailable, load_kernel
 from gpt2run.backend.quality import KL_SEQUENCES, measure_kl
 from gpt2run.backend.reference import final_hidden
 from gpt2run.host import machine
-from gpt2run.host.folders import scratch_folder
+from gpt2run.host.folders import scratch_folder, staged
 from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
 from gpt2run.models.bundle.tensors import as_checkpoint
-from gpt2run.models.bundle.writer import staged, write_bundle, write_manifest
+from gpt2run.models.bundle.writer import require_replaceable, write_bundle, write_manifest
 from gpt2run.models.cache import Conversion
 from gpt2run.models.filenames import BUNDLE_FILES
 from gpt2run.models.formats.stored import Checkpoint
@@ -34,10 +34,10 @@ log = logging.getLogger(__name__)
 CALIBRATION_TOKENS = 128
 
 
-def prepare(source: str, out: Path, settings: "Settings") -> BundleManifest:
-    """A bundle may be for another machine, so `auto` means int8 whatever this one has."""
-    precision = choose_precision(settings.precision, gpu=False)
-    with staged(out) as stage, scratch_folder(settings.cache_dir) as scratch:
+def prepare(source: str, out: Path, settings: "Settings", gpu: bool = False) -> BundleManifest:
+    """A bundle may be for another machine, so what this one has plays no part in `auto`."""
+    precision = choose_precision(settings.precision, gpu)
+    with staged(out, require_replaceable) as stage, scratch_folder(settings.cache_dir) as scratch:
         path = resolve.fetch(source, scratch)
         model = read_model(path, scratch)
         if not isinstance(model, Bundle):
@@ -88,7 +88,7 @@ def prepare_for_serving(
         return model.folder
     needed = machine.anonymous_memory() + conversion_bytes(model.shape)
     budget.require(needed, "converting the model", "serve a prepared bundle, or ")
-    with staged(folder) as stage:
+    with staged(folder, require_replaceable) as stage:
         _convert(model, stage, precision, _describe(path, model), kernels, settings)
     return folder
 

@@ -107,7 +107,7 @@ class Settings(BaseModel):
         description="Proxies that add to `X-Forwarded-For` on the way here: 1 on Cloud Run.",
     )
     gpu_memory: ByteSize | None = Field(
-        None, ge=2**20, description="The most GPU memory to take, as `5GiB`. By default no cap."
+        None, ge=2**20, description="GPU memory to take, as `5GiB`. By default all but 1,840 MiB."
     )
     cache_dir: Path = Field(
         default_factory=_default_cache_dir,

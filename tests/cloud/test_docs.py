@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gpt2run.cloud.manifests.presets import cpu_service
+from gpt2run.cloud.manifests.presets import sized_for
 from gpt2run.cloud.plan.sizes import SIZES
 from gpt2run.console.wording import size_text, span
 from gpt2run.models import memory
@@ -23,7 +23,7 @@ def row(*cells):
 
 def hardware_rows(size):
     shape = SIZES[size]
-    service = cpu_service(shape, "int8")
+    service = sized_for([(shape, "int8")])
 
     def needs(precision, budget, batch):
         weights, slot = (

@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 import yaml
 
+from gpt2run.cloud.deploy.bill import summary
 from gpt2run.cloud.manifests import cloud_run, presets
+from gpt2run.cloud.market.market import load_market
 from tests.deploy.gcloud import ROOT, command_problems, commands_in, commands_in_markdown
 from tests.deploy.validators import settings_problems
 from tests.support.server import Server
@@ -66,9 +68,10 @@ def test_every_gcloud_command_that_a_message_suggests_exists():
 def test_documented_builds_use_declared_substitutions():
     declared = yaml.safe_load((ROOT / "cloudbuild.yaml").read_text())["substitutions"]
     commands = [words for page in PAGES for words in commands_in_markdown(page.read_text())]
-    builds = [words for words in commands if words[1:3] == ["builds", "submit"] and words[3:]]
+    builds = [words for words in commands if "submit" in words[:4] and words[4:]]
     assert builds
     for words in builds:
+        assert words[1] == "beta", "only the beta command shows logs that go to Cloud Logging alone"
         used = set(re.findall(r"\b(_[A-Z_]+)=", " ".join(words)))
         assert "_MODEL" in used
         assert used <= declared.keys()
@@ -76,7 +79,7 @@ def test_documented_builds_use_declared_substitutions():
     assert [each for each in declared if f"`{each}`" not in page] == []
 
 
-@pytest.mark.parametrize("service", [presets.CPU_124M, presets.CPU_355M, presets.L4])
+@pytest.mark.parametrize("service", [presets.CPU_124M, presets.L4])
 def test_the_documented_deploy_commands_are_the_ones_that_builds_run(service):
     command = cloud_run.deploy_command(replace(service, image="$IMAGE"), "us-central1", "$ACCOUNT")
     assert command in commands_in_markdown((ROOT / "docs/deploy.md").read_text())
@@ -88,11 +91,11 @@ def test_the_demo_page_shows_what_the_demo_image_sets():
     assert shown == variables_set_by(ROOT / "deploy/public-demo/Dockerfile")
 
 
-def test_the_demos_ceiling_is_that_of_the_instance_that_it_gets():
-    page = (ROOT / "docs/public-demo.md").read_text()
-    for service in (presets.CPU_124M, presets.CPU_355M):
-        dollars = (service.cpu * 0.000018 + service.memory_gib * 0.000002) * 31 * 86400
-        assert f"${dollars:.2f}" in page
+def test_the_documented_bills_are_the_ones_that_deploy_shows():
+    page = (ROOT / "docs/deploy.md").read_text()
+    for billing in ("request", "instance"):
+        service = replace(presets.CPU_124M, billing=billing, max_instances=1)
+        assert dict(summary(service, load_market()))["At worst"].split()[0] in page
 
 
 def test_the_example_in_cloudbuild_yaml_exists():

@@ -23,6 +23,8 @@ class Workspace:
         self.folder, self.tools = folder, Tools(folder / "bin")
         shutil.copytree(ROOT / "deploy", folder / "deploy")
         shutil.copy(ROOT / "service.yaml", folder)
+        smoke = "src/gpt2run/cloud/deploy"
+        shutil.copytree(ROOT / smoke, folder / smoke)
         (folder / "model").mkdir()
         shutil.copy(ROOT / "model/README.md", folder / "model")
 
@@ -83,6 +85,7 @@ def test_nothing_is_pushed_or_deployed_before_it_is_tested():
         ({"_MODEL": "stock", "_TARGET": "run"}, "_TARGET must be"),
         ({"_MODEL": "stock", "_TARGET": "gke", "_MANIFEST": "no.yaml"}, "names no file"),
         ({"_MODEL": "stock", "_SERVICE": "../x"}, "_SERVICE must be"),
+        ({"_MODEL": "stock", "_SETTINGS": "demo"}, "_SETTINGS names no deploy/demo/Dockerfile"),
     ],
 )
 def test_a_bad_request_fails_at_the_first_step(workspace, substitutions, message):
@@ -102,9 +105,9 @@ def test_the_pushed_image_is_the_one_deployed(built):
     built.steps("build", "push", "deploy")
     assert built.tools.calls("docker", "tag") == [["docker", "tag", "gpt2run-plain", IMAGE]]
     assert built.tools.calls("docker", "push") == [["docker", "push", IMAGE]]
-    [deploy] = built.tools.calls("gcloud")
+    [deploy] = built.tools.calls("gcloud", "run", "deploy")
     assert {f"--image={IMAGE}", "--memory=1Gi"} <= set(deploy)
-    assert command_problems(deploy) == []
+    assert [p for call in built.tools.calls("gcloud") for p in command_problems(call)] == []
 
 
 def test_a_service_with_settings_of_its_own_always_gets_them(built):
@@ -112,6 +115,31 @@ def test_a_service_with_settings_of_its_own_always_gets_them(built):
     image = IMAGE.replace("gpt2run:", "public-demo:")
     assert built.tools.calls("docker", "build")[-1][-3:] == ["--tag", image, "deploy/public-demo"]
     assert [call[-1] for call in built.tools.calls("docker", "run")] == ["gpt2run-plain", image]
+
+
+def test_a_service_of_another_name_gets_the_settings_that_it_names(built):
+    built.steps("build", _SERVICE="poet", _SETTINGS="public-demo")
+    assert built.tools.calls("docker", "build")[-1][-1] == "deploy/public-demo"
+
+
+def test_a_build_that_leaves_out_a_folder_of_settings_says_so(workspace):
+    assert "add _SETTINGS=public-demo" in workspace.step("check", _MODEL="stock").stdout
+
+
+@pytest.mark.parametrize("target", ["cloud-run", "gke"])
+def test_no_build_drops_the_limits_that_a_live_service_has(built, target):
+    built.tools.answer({"*gpt2run-baked*": "echo settings"})
+    done = built.step("deploy", _TARGET=target)
+    assert done.returncode == 1
+    assert "gpt2run has its settings in its image" in done.stderr
+    assert (
+        built.tools.calls("gcloud", "run", "deploy") + built.tools.calls("kubectl", "apply") == []
+    )
+
+
+def test_a_linked_model_is_blamed_on_the_link(workspace, tiny_model):
+    (workspace.folder / "model/run1").symlink_to(tiny_model)
+    assert "does not follow links" in workspace.step("check", _MODEL="model/").stderr
 
 
 def test_a_gpu_build_has_cuda_a_float16_bundle_and_the_chosen_manifest(workspace, tiny_model):

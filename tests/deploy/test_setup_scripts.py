@@ -87,7 +87,7 @@ def test_only_publish_opens_the_service_and_it_does_so_over_tls(tools):
     assert "DomainMapping" not in run(tools, "gke.sh up", "--dry-run").stdout
     printed = run(tools, PUBLISH, "--dry-run").stdout
     issuer, mapping = map(yaml.safe_load, re.findall(r"<<'END'\n(.*?)\nEND", printed, re.DOTALL))
-    patches = [shlex.split(line)[-1] for line in printed.splitlines() if "kubectl patch" in line]
+    patches = [shlex.split(line)[-1] for line in printed.splitlines() if "patch configmap" in line]
     config = {key: value for text in patches for key, value in json.loads(text)["data"].items()}
     reference = {"kind": issuer["kind"], "name": issuer["metadata"]["name"]}
     assert yaml.safe_load(config["issuerRef"]) == reference
@@ -135,3 +135,10 @@ def test_shellcheck_passes():
     scripts = [*ROOT.glob("deploy/*.sh"), ROOT / ".ci/deploy-tools"]
     done = subprocess.run(["shellcheck", "-x", *scripts], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_taking_a_project_down_names_the_services_that_still_run(tools):
+    tools.answer({"*services\\ list*": "printf 'poet\\teurope-west1\\n'"})
+    done = run(tools, "project.sh down")
+    assert "poet is still running in europe-west1" in done.stdout
+    assert "gcloud run services delete poet --region=europe-west1" in done.stdout

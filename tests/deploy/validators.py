@@ -106,7 +106,9 @@ def _shared_rules(manifest):
             quick = probe.get("timeoutSeconds", 1) < probe.get("periodSeconds", 10)
             yield quick, f"the {name} probe's timeout is not below its period"
         else:
-            yield name == "readiness", f"there is no {name} probe"
+            # Cloud Run's own start-up probe, of the port, is enough without a GPU.
+            needed = name == "liveness" or (name == "startup" and "nodeSelector" in spec)
+            yield not needed, f"there is no {name} probe"
     resources = container["resources"]
     for amounts in resources.values():
         yield amounts.keys() <= {"cpu", "memory", "nvidia.com/gpu"}, "unknown resource"
@@ -129,8 +131,10 @@ def _cloud_run_rules(manifest):
     batch = int(variables.get("GPT2RUN_MAX_BATCH", 0))
     yield spec.get("containerConcurrency") == batch, "concurrency is not max-batch"
     yield spec.get("timeoutSeconds", 300) <= 3600, "the timeout is over an hour"
-    yield _budget_s(container.get("startupProbe", {})) <= 240, "start-up may take over 240 s"
     limits = container["resources"]["limits"]
+    most_s = 1800 if "nvidia.com/gpu" in limits else 240
+    patience_s = _budget_s(container.get("startupProbe", {}))
+    yield patience_s <= most_s, f"start-up may take over {most_s} s"
     cpu, memory = int(limits.get("cpu", 1)), limits.get("memory", "512Mi")
     gib = int(memory[:-2]) / {"Gi": 1, "Mi": 1024}[memory[-2:]]
     least, most = CLOUD_RUN_GIB.get(cpu, (1, 0))
@@ -155,6 +159,8 @@ def _knative_rules(manifest):
     yield visibility == "cluster-local", "the service is not cluster-local"
     batch = variables.get("GPT2RUN_MAX_BATCH", "0")
     yield annotations.get("autoscaling.knative.dev/target") == batch, "the target is not max-batch"
+    utilization = annotations.get("autoscaling.knative.dev/target-utilization-percentage")
+    yield utilization == "100", "Knative would aim at 70% of the target"
     yield spec.get("containerConcurrency") == 2 * int(batch), "the limit is not twice max-batch"
     yield 60 <= spec.get("timeoutSeconds", 300) <= 600, "the timeout is not 60 to 600 s"
     yield "@" not in spec.get("serviceAccountName", ""), "the account is not a Kubernetes one"

@@ -160,3 +160,26 @@ def test_a_stop_string_ends_the_computation(server):
     stop = server.generate(seed=1, length=30)["text"][-2:]
     assert server.generate(seed=1, length=65000, truncate=stop)["finish_reason"] == "stop"
     wait_until(lambda: server.occupancy() == (0, 0), 10)
+
+
+@pytest.mark.slow
+def test_an_idle_connection_outlasts_a_proxys_patience_but_not_a_drain(command, tiny_model):
+    with Server(command, model=tiny_model, drain_s=60) as server:
+        connection = http.client.HTTPConnection("127.0.0.1", server.port)
+        for pause_s in (0, 4):  # gunicorn's own limit is 2 s
+            time.sleep(pause_s)
+            connection.request("GET", "/health")
+            assert b"ok" in connection.getresponse().read()
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        connection.close()
+
+
+def test_idle_connections_never_keep_a_new_one_out(tiny_model):
+    command = [*GUNICORN, "--worker-connections=8", "app:app"]
+    with Server(command, model=tiny_model, max_batch=1, max_queue=0) as server:
+        idle = [server.send(b"GET /hea") for _ in range(100)]
+        assert server.generate(length=1)["finish_reason"] == "length"
+        assert idle[0].recv(1) == b""
+        for connection in idle:
+            connection.close()

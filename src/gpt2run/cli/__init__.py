@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gpt2run import __version__
-from gpt2run.cli import bench, doctor, finetune, generate, gpus, plan, prepare, serve
+from gpt2run.cli import bench, deploy, doctor, finetune, generate, gpus, plan, prepare, serve
 from gpt2run.errors import UserError
 
 
@@ -23,5 +23,5 @@ def main() -> None:
     """Put a GPT-2 model behind a URL."""
 
 
-for module in (serve, generate, prepare, finetune, doctor, bench, plan, gpus):
+for module in (serve, deploy, generate, prepare, finetune, doctor, bench, plan, gpus):
     main.add_command(module.command)

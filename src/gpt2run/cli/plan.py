@@ -36,6 +36,11 @@ class _Number(click.FloatRange):
 @click.option("--only", multiple=True, type=click.Choice(KINDS), help="Only this kind of option.")
 @click.option("--concurrency", type=click.IntRange(1, 128), help="Only this batch size.")
 @click.option("--clients", type=click.IntRange(2, 48), help="Only this many pods a shared card.")
+@click.option(
+    "--billing",
+    type=click.Choice(["request", "instance"]),
+    help="Only this way of paying for Cloud Run's CPUs.",
+)
 @market_options
 @click.option("--manifest", **FILE, help="Write the first option's manifest; - prints it.")
 @click.option("--commands", **FILE, help="Write the commands that deploy it; - prints them.")
@@ -56,6 +61,7 @@ def command(
     only: tuple[Any, ...],
     concurrency: int | None,
     clients: int | None,
+    billing: Any,
     gpus: tuple[str, ...],
     spot: bool,
     prices: Path | None,
@@ -86,7 +92,7 @@ def command(
     cards = [name for text in gpus for name in market.cards_called(text)]
     lengths = Lengths(prompt_tokens, tokens)
     calibrations = read_calibrations(bench, market, found.shape)
-    search = OfferSearch(market, found, lengths, calibrations, concurrency, clients)
+    search = OfferSearch(market, found, lengths, calibrations, concurrency, clients, billing)
     plan = make_plan(search, Demand(rps, lengths, p95, busy_hours), only or KINDS, cards)
 
     writers = ((manifest, deployment.manifest_text), (commands, deployment.commands_text))

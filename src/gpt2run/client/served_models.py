@@ -11,7 +11,7 @@ from gpt2run import wire
 from gpt2run.client.channel import ask, connect
 from gpt2run.engine.types import ModelCard
 from gpt2run.errors import UserError
-from gpt2run.text.template import Template, read_template
+from gpt2run.text.template import Template, read_template, template_files
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.text.vocabulary import Vocabulary
 
@@ -44,9 +44,7 @@ class ServedModels:
         self._max_length = max_length
         self._described: dict[str, tuple[ModelCard, str]] = {}
         self._tokenizers: dict[str, Tokenizer] = {}  # by key, least recently used first
-        files: dict[str | None, Path] = {None: template} if template else {}
-        if template and template.is_dir():
-            files = {file.stem: file for file in template.glob("[!.]*.toml")}
+        files = template_files(template)
         self._templates = {name: read_template(file) for name, file in files.items()}
         for name, each in self._templates.items():
             if taken := each.fields.keys() & reserved_fields:

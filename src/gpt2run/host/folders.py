@@ -4,7 +4,8 @@ import atexit
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,3 +53,26 @@ def private_folder(*parents: str | None) -> Path:
 def remove_stand_ins() -> None:
     for folder in _stand_ins.values():
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def staged(out: Path, require_replaceable: Callable[[Path], None]) -> Iterator[Path]:
+    """A hidden folder beside `out` that takes its place if the block ends well."""
+    out = out.resolve()
+    require_replaceable(out)
+    stage = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        (stage / "new").mkdir(parents=True)
+        yield stage / "new"
+        require_replaceable(out)
+        try:
+            if out.exists():
+                out.rename(stage / "old")
+            (stage / "new").rename(out)
+        finally:
+            if not out.exists() and (stage / "old").exists():
+                (stage / "old").rename(out)
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)

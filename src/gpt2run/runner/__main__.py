@@ -80,6 +80,7 @@ class Runner:
             if engine.rounds != rounds_at_last_beat or engine.idle:
                 rounds_at_last_beat = engine.rounds
                 self._master.offer(wire.Beat())
+            dispatcher.facts["threads"] = dispatcher.catalogue.device.follow_cpu_quota()
             await asyncio.sleep(BEAT_EVERY_S)
 
     def _follow_master(self) -> None:

@@ -57,7 +57,7 @@ class Catalogue:
         self.default = next(iter(self.sources))
         self.entries: dict[str, Entry] = {}
         self.vocabularies: dict[str, bytes] = {}  # the latest few, by key
-        self._device = Device(settings)
+        self.device = Device(settings)
         self._lock = threading.Lock()
         self._spare: dict[str, Bundle] = {}  # the last one fetched, which is often opened next
         self._failures: dict[str, tuple[Refusal, float]] = {}  # with the time to try again
@@ -77,7 +77,7 @@ class Catalogue:
         if share:
             share(key, bundle.vocabulary_json)
         try:
-            precision = self._device.precision(bundle.manifest)
+            precision = self.device.precision(bundle.manifest)
             card = self._card(name, bundle, precision)
         except BaseException:
             bundle.close()
@@ -96,7 +96,7 @@ class Catalogue:
     def open(self, name: str) -> SessionBackend:
         """A warm backend for a model that has been fetched."""
         entry = self.entries[name]
-        backend = self._device.open(self._bundle(name), self.plan.max_batch, entry.precision)
+        backend = self.device.open(self._bundle(name), self.plan.max_batch, entry.precision)
         try:
             backend.warm_up()
         except BaseException:
@@ -134,7 +134,7 @@ class Catalogue:
             "source": entry.manifest.source,
             "fingerprint": entry.manifest.fingerprint,
             "parameters": entry.manifest.shape.parameters,
-            **self._device.facts(entry.precision),
+            **self.device.facts(entry.precision),
             "max_batch": self.plan.max_batch,
         }
 
@@ -164,13 +164,13 @@ class Catalogue:
         settings, path = self._settings, resolve.find_local(source)
         if path and is_bundle(path):
             return Bundle(path).require_precision(settings.precision)
-        precision, cache = self._device.precision(), settings.cache_dir / "bundles"
-        kernels = self._device.kernels if precision == "int8" else None
+        precision, cache = self.device.precision(), settings.cache_dir / "bundles"
+        kernels = self.device.kernels if precision == "int8" else None
         for folder in dict.fromkeys((cache, cache := writable_folder(cache))):
             if path and (bundle := Conversion(folder, path, precision).open(settings.precision)):
                 return bundle
         budget = self._host
-        if self._open_bytes and not self._device.card:
+        if self._open_bytes and not self.device.card:
             loaded = sum(self._open_bytes.values()) + self.plan.kv_bytes
             budget = budget.less(loaded, "lower --weights-cache, or ")
         with scratch_folder(settings.cache_dir) as scratch:
@@ -183,7 +183,7 @@ class Catalogue:
         """Raises unless the model fits."""
         settings, shape = self._settings, bundle.shape
         files = 0  # that take memory beside the weights that are resident
-        if bundle.written_here and machine.files_take_memory() and not self._device.card:
+        if bundle.written_here and machine.files_take_memory() and not self.device.card:
             mapped = resident_bytes(shape, precision) if precision == "int8" else 0
             files = bundle.manifest.weights.bytes - mapped
         host = self._host
@@ -191,7 +191,7 @@ class Catalogue:
             host = MemoryBudget.on_host(self.memory_limit, settings.workers, precision)
         if not self.entries:
             asked = settings.weights_cache if len(self.sources) > 1 else None
-            budget = self._device.gpu_budget() or host.less(files)
+            budget = self.device.gpu_budget() or host.less(files)
             plan = budget.plan(shape, precision, settings.max_batch, asked)
             plan = plan if asked else plan._replace(weights_bytes=plan.weights_bytes + files)
         else:
@@ -210,5 +210,5 @@ class Catalogue:
                 f"{size_text(plan.weights_bytes)}"
             )
         self.plan, self._host = plan, host
-        chunk = self._device.prefill_chunk(precision)
+        chunk = self.device.prefill_chunk(precision)
         return ModelCard(name, shape.n_vocab, shape.n_ctx, shape.end_id, chunk, size + files, block)

@@ -19,6 +19,7 @@ from gpt2run.client.channel import ask
 from gpt2run.errors import UserError, exit_on_user_error
 from gpt2run.host.logs import configure_logging
 from gpt2run.server.supervisor import Supervisor
+from gpt2run.server.worker import KEEP_ALIVE_S, adjust
 from gpt2run.settings import Settings
 from gpt2run.wire import Probe, Status
 
@@ -52,6 +53,7 @@ class Master:
             "limit_request_line": LONGEST_REQUEST_LINE,
             # Workers never compute, and a timeout would kill them after Cloud Run pauses them.
             "timeout": 0,
+            "keepalive": KEEP_ALIVE_S,
             "graceful_timeout": int(settings.drain_s) + 2,
             "worker_tmp_dir": "/dev/shm" if os.access("/dev/shm", os.W_OK) else None,
             "control_socket_disable": True,
@@ -106,6 +108,12 @@ class Master:
 
     def when_ready(self, arbiter: Any) -> None:
         log.info("Listening at %s", ", ".join(map(str, arbiter.LISTENERS)))
+        on_knative = {"K_SERVICE", "KUBERNETES_SERVICE_HOST"} <= os.environ.keys()
+        if on_knative and self.settings.rate_limit and not self.settings.api_keys:
+            log.warning(
+                "Knative's gateway does not pass on a client's address by default, so without "
+                "--api-keys all clients may share one rate limit"
+            )
 
     def post_fork(self, arbiter: Any, worker: Any) -> None:
         self._runner.disown()
@@ -121,6 +129,7 @@ class Master:
         worker.cfg.set("threads", max(worker.cfg.threads, needed))
         worker.cfg.set("worker_connections", max(worker.cfg.worker_connections, 2 * needed))
         worker.worker_connections = worker.cfg.worker_connections
+        adjust(worker)
 
     def post_worker_init(self, worker: Any) -> None:
         importlib.metadata.entry_points = self._look_up

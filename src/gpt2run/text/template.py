@@ -84,6 +84,13 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True):
         return self.prompt.format_map(values), self.reply.format_map(opening)
 
 
+def template_files(path: Path | None) -> dict[str | None, Path]:
+    """By the name of the model that each is for. None stands for every model."""
+    if path and path.is_dir():
+        return {file.stem: file for file in path.glob("[!.]*.toml")}
+    return {None: path} if path else {}
+
+
 def read_template(path: Path) -> Template:
     try:
         data = path.read_bytes()

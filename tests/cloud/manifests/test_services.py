@@ -36,14 +36,14 @@ def test_the_committed_node_pools_are_what_make_manifests_writes():
 
 
 def test_builds_choose_the_documented_sizes():
-    assert presets.cpu_service(shape("124M"), "int8") == presets.CPU_124M
-    assert presets.cpu_service(shape("355M"), "int8") == presets.CPU_355M
+    assert presets.sized_for([(shape("124M"), "int8")]) == presets.CPU_124M
+    assert presets.sized_for([(shape("355M"), "int8")]) == presets.CPU_355M
 
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("precision", ["int8", "float32"])
 def test_every_size_gets_an_instance_that_exists(size, precision):
-    service = presets.cpu_service(shape(size), precision)
+    service = presets.sized_for([(shape(size), precision)])
     assert validators.cloud_run_problems(cloud_run.manifest(service)) == []
 
 

@@ -137,3 +137,9 @@ def test_the_length_cap_leaves_the_rest_of_the_window_to_the_prompt(tiny_model):
         usage = server.generate(prefix="z" * 200)["usage"]
         assert (usage["prompt_tokens"], usage["completion_tokens"]) == (107, 20)
         assert server.post("/v1/completions", json={"prompt": [1] * 100, "max_tokens": 99}).ok
+
+
+def test_on_knative_a_rate_limit_without_keys_is_warned_of(tiny_model):
+    knative = {"K_SERVICE": "a", "KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+    with Server(model=tiny_model, rate_limit="9/hour", env=knative) as server:
+        assert "all clients may share one rate limit" in server.log

@@ -14,6 +14,9 @@ from gpt2run.errors import UserError
 # vCPUs: the least and the most GiB that may go with them.
 MEMORY_GIB = {1: (1, 4), 2: (1, 8), 4: (2, 16), 6: (4, 24), 8: (4, 32)}
 MOST_CONCURRENCY = 1000
+MAX_SCALE, THROTTLING = "autoscaling.knative.dev/maxScale", "run.googleapis.com/cpu-throttling"
+# On a service whose image holds its template or its limits, so that no later build drops them.
+BAKED_LABEL = "gpt2run-baked"
 
 
 def manifest(service: ServiceSpec, account: str = "ACCOUNT") -> Manifest:
@@ -21,7 +24,7 @@ def manifest(service: ServiceSpec, account: str = "ACCOUNT") -> Manifest:
     _require_possible(service)
     annotations = {
         "autoscaling.knative.dev/minScale": str(service.min_instances),
-        "autoscaling.knative.dev/maxScale": str(service.max_instances),
+        MAX_SCALE: str(service.max_instances),
         "run.googleapis.com/execution-environment": "gen2",
         "run.googleapis.com/startup-cpu-boost": "true",
     }
@@ -31,22 +34,30 @@ def manifest(service: ServiceSpec, account: str = "ACCOUNT") -> Manifest:
         "containerConcurrency": service.max_batch,
         "timeoutSeconds": REQUEST_TIMEOUT_S,
     }
+    if service.gpu or service.billing == "instance":
+        annotations[THROTTLING] = "false"
     if service.gpu:
-        annotations["run.googleapis.com/cpu-throttling"] = "false"
         annotations["run.googleapis.com/gpu-zonal-redundancy-disabled"] = "true"
         limits["nvidia.com/gpu"] = "1"
         spec["nodeSelector"] = {"run.googleapis.com/accelerator": service.gpu.type}
-    spec["containers"] = [service.container() | {"resources": {"limits": limits}} | _probes()]
+    spec["containers"] = [
+        service.container() | {"resources": {"limits": limits}} | _probes(service)
+    ]
     return serving_manifest({"name": service.name}, annotations, spec)
 
 
-def deploy_command(service: ServiceSpec, region: str, account: str) -> list[str]:
-    """Unlike a manifest, it keeps what it does not name: keys, billing and who may call."""
+def deploy_command(
+    service: ServiceSpec, region: str, account: str | None, source: str | None = None
+) -> list[str]:
+    """Unlike a manifest, it keeps what it does not name, such as keys and who may call.
+
+    With `source`, Cloud Build first makes the image from that folder.
+    """
     _require_possible(service)
     options = {
-        "image": service.image,
+        **({"source": source} if source else {"image": service.image}),
         "region": region,
-        "service-account": account,
+        **({"service-account": account} if account else {}),
         "cpu": service.cpu,
         "memory": f"{service.memory_gib}Gi",
         "concurrency": service.max_batch,
@@ -56,11 +67,14 @@ def deploy_command(service: ServiceSpec, region: str, account: str) -> list[str]
         "port": PORT,
         "execution-environment": "gen2",
         "update-env-vars": _dictionary(service.variables()),
+        "startup-probe": "",  # removes an earlier revision's
     }
-    for name, fields in _probes().items():
+    for name, fields in _probes(service).items():
         http = {f"httpGet.{key}": value for key, value in fields.pop("httpGet").items()}
         options[name.replace("Probe", "-probe")] = _dictionary(http | fields)
     switches = ["--cpu-boost"]
+    if service.billing and not service.gpu:
+        switches += ["--cpu-throttling" if service.billing == "request" else "--no-cpu-throttling"]
     if service.gpu:
         options |= {"gpu": 1, "gpu-type": service.gpu.type}
         switches += ["--no-cpu-throttling", "--no-gpu-zonal-redundancy"]
@@ -68,12 +82,14 @@ def deploy_command(service: ServiceSpec, region: str, account: str) -> list[str]
     return ["gcloud", "run", "deploy", service.name, *flags, *switches]
 
 
-def _probes() -> dict[str, Manifest]:
-    # 240 s in all, with the timeout below the period, meets each limit that Google documents.
-    return {
-        "startupProbe": probe("/ready", period_s=2, timeout_s=1, failures=120),
-        "livenessProbe": probe("/health", period_s=30, timeout_s=10, failures=3),
-    }
+def _probes(service: ServiceSpec) -> dict[str, Manifest]:
+    """The port opens only once the model is warm, so Cloud Run's own probe of it is the quickest.
+
+    That probe allows 240 s. A GPU's compiler may need more, and may have 1,800 s.
+    """
+    startup = probe("/ready", period_s=2, timeout_s=1, failures=900)
+    liveness = {"livenessProbe": probe("/health", period_s=30, timeout_s=10, failures=3)}
+    return {"startupProbe": startup} | liveness if service.gpu else liveness
 
 
 def _dictionary(entries: Manifest) -> str:

@@ -22,6 +22,8 @@ def manifest(service: ServiceSpec) -> Manifest:
     annotations = {
         "autoscaling.knative.dev/metric": "concurrency",
         "autoscaling.knative.dev/target": str(service.max_batch),
+        # By default Knative aims at 70% of that, and rents another GPU before the batch is full.
+        "autoscaling.knative.dev/target-utilization-percentage": "100",
         "autoscaling.knative.dev/min-scale": str(service.min_instances),
         "autoscaling.knative.dev/max-scale": str(service.max_instances),
         # Starting again from no node takes minutes, so a short lull keeps the pod.

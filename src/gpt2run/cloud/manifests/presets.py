@@ -7,13 +7,20 @@ from pathlib import Path
 import yaml
 
 from gpt2run.cloud.manifests import cloud_run, knative, node_pool
+from gpt2run.cloud.manifests.cloud_run import MEMORY_GIB
 from gpt2run.cloud.manifests.service import Gpu, Manifest, ServiceSpec
 from gpt2run.models.memory import (
     DEFAULT_MAX_BATCH,
-    limit_needed,
+    MemoryBudget,
+    gpu_limit,
+    limit_for_models,
+    resident_bytes,
 )
 from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
+
+GIB = 2**30
+L4_BYTES = 22 * GIB  # as its driver reports it, rounded down
 
 CPU_124M = ServiceSpec(cpu=2, memory_gib=1, max_batch=DEFAULT_MAX_BATCH, max_instances=3)
 CPU_355M = replace(CPU_124M, memory_gib=2)
@@ -28,11 +35,35 @@ MPS = replace(_QUARTER, gpu=Gpu(sharing="mps", clients=4))
 MIG = replace(_SHARE, max_instances=7, gpu=Gpu("nvidia-tesla-a100", partition="1g.5gb"))
 
 
-def cpu_service(shape: Shape, precision: Precision) -> ServiceSpec:
-    """The smallest Cloud Run instance, from 2 vCPUs up, that holds a batch of full contexts."""
-    gib = math.ceil(limit_needed(shape, precision, DEFAULT_MAX_BATCH) / 2**30)
-    fitting = (cpu for cpu, (_, most) in cloud_run.MEMORY_GIB.items() if cpu > 1 and gib <= most)
-    return replace(CPU_124M, cpu=next(fitting, 8), memory_gib=gib)
+def sized_for(
+    models: list[tuple[Shape, Precision]],
+    gpu: bool = False,
+    cpu: int | None = None,
+    max_batch: int | None = None,
+    workers: int = 1,
+) -> ServiceSpec:
+    """The smallest Cloud Run instance that keeps the models loaded, with a batch of full contexts.
+
+    Models that together pass the largest instance take turns in it.
+    """
+    base = L4 if gpu else CPU_124M
+    batch = max_batch or base.max_batch
+    least, most = (limit_for_models(m, batch, workers) for m in ([_largest(models)], models))
+    if gpu:
+        budget = MemoryBudget.on_gpu(gpu_limit(L4_BYTES))
+        fits = min(batch, budget.contexts(*_largest(models)))
+        batch = budget.plan(*_largest(models), max_batch or max(1, fits)).max_batch
+        least = most = base.memory_gib * GIB
+    sizes = {cpu: (1, 32)} if cpu else {n: r for n, r in MEMORY_GIB.items() if n >= base.cpu}
+    sizes = {n: MEMORY_GIB.get(n, limits) for n, limits in sizes.items()}
+    cpu = next((n for n, (_, high) in sizes.items() if most <= high * GIB), max(sizes))
+    low, high = sizes[cpu]
+    gib = max(low, math.ceil(least / GIB), min(high, math.ceil(most / GIB)))
+    return replace(base, cpu=cpu, memory_gib=gib, max_batch=batch)
+
+
+def _largest(models: list[tuple[Shape, Precision]]) -> tuple[Shape, Precision]:
+    return max(models, key=lambda model: resident_bytes(*model))
 
 
 def manifests() -> dict[str, tuple[str, Manifest]]:

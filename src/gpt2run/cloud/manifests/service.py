@@ -10,6 +10,7 @@ from gpt2run.errors import UserError
 from gpt2run.settings import Settings, variable
 
 Manifest = dict[str, Any]
+Billing = Literal["request", "instance"]
 
 PORT = 8080
 REQUEST_TIMEOUT_S = 300
@@ -42,6 +43,7 @@ class ServiceSpec:
     min_instances: int = 0
     max_instances: int
     gpu: Gpu | None = None
+    billing: Billing | None = None  # on Cloud Run; None leaves a CPU service's as it is
     settings: Mapping[str, str] = field(default_factory=dict)  # others, as {"gpu_memory": "5GiB"}
 
     def __post_init__(self) -> None:
@@ -59,9 +61,15 @@ class ServiceSpec:
             raise UserError(f"{excerpt(unknown[0])} is not a setting")
 
     def variables(self) -> dict[str, str]:
-        """The batch is pinned, because the platform's concurrency is worked out from it."""
+        """The batch is pinned, because the platform's concurrency is worked out from it.
+
+        So are the threads, because Cloud Run's start-up boost doubles the cores that they see.
+        """
+        threads = {"threads": str(self.cpu)}
         own = {"device": "gpu" if self.gpu else "cpu", "max_batch": str(self.max_batch)}
-        return {variable(name): value for name, value in {**self.settings, **own}.items()}
+        return {
+            variable(name): value for name, value in (threads | {**self.settings} | own).items()
+        }
 
     def container(self) -> Manifest:
         return {

@@ -26,6 +26,12 @@ class CloudRunPrices(Table, frozen=True):
     instance_gib_s: Amount
     l4_s: Amount
 
+    def hour(self, vcpus: int, gib: int, by_request: bool, gpu: bool = False) -> float:
+        """Of one instance, while it is billed."""
+        if by_request:
+            return 3600 * (vcpus * self.request_vcpu_s + gib * self.request_gib_s)
+        return 3600 * (vcpus * self.instance_vcpu_s + gib * self.instance_gib_s + gpu * self.l4_s)
+
 
 class GkePrices(Table, frozen=True):
     cluster_hour: Amount

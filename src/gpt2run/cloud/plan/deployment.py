@@ -41,17 +41,14 @@ def service_of(quote: Quote, names: Names) -> ServiceSpec:
         image=names.image,
         max_instances=quote.nodes * offer.containers,
         settings=settings,
+        billing=None if offer.billing == "node" else offer.billing,
     )
 
 
 def manifest(quote: Quote, names: Names) -> Manifest:
     if quote.offer.billing == "node":
         return knative.manifest(service_of(quote, names))
-    data = cloud_run.manifest(service_of(quote, names), names.account)
-    if quote.offer.billing == "instance":
-        annotations = data["spec"]["template"]["metadata"]["annotations"]
-        annotations["run.googleapis.com/cpu-throttling"] = "false"
-    return data
+    return cloud_run.manifest(service_of(quote, names), names.account)
 
 
 def manifest_text(quote: Quote, names: Names) -> str:
@@ -71,9 +68,7 @@ def commands(quote: Quote, names: Names) -> list[list[str]]:
     """On GKE, these prepare the cluster for the manifest."""
     offer, service = quote.offer, service_of(quote, names)
     if offer.billing != "node":
-        words = cloud_run.deploy_command(service, quote.market.prices.region, names.account)
-        billing = "--cpu-throttling" if offer.billing == "request" else "--no-cpu-throttling"
-        return [words if billing in words else [*words, billing]]
+        return [cloud_run.deploy_command(service, quote.market.prices.region, names.account)]
     gpu = service.gpu
     assert gpu
     options = {

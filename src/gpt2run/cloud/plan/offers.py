@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from gpt2run.cloud.manifests import presets
 from gpt2run.cloud.manifests.cloud_run import MEMORY_GIB
-from gpt2run.cloud.manifests.service import Gpu, ServiceSpec
+from gpt2run.cloud.manifests.service import Billing, Gpu, ServiceSpec
 from gpt2run.cloud.market.market import Market
 from gpt2run.cloud.market.slices import Profile, profiles_of
 from gpt2run.cloud.plan.calibrate import Calibration
@@ -19,6 +19,7 @@ from gpt2run.models.bundle.layout import weights_bytes
 from gpt2run.models.memory import (
     MemoryBudget,
     context_bytes,
+    gpu_limit,
     limit_needed,
     resident_bytes,
 )
@@ -59,8 +60,9 @@ class OfferSearch:
     model: PlannedModel
     lengths: Lengths
     calibrations: Sequence[Calibration] = ()
-    concurrency: int | None = None  # these two are searched for unless they are given
+    concurrency: int | None = None  # these three are searched for unless they are given
     clients: int | None = None
+    billing: Billing | None = None  # of Cloud Run's CPUs
 
     def offers(self, kinds: Sequence[Kind], cards: Sequence[str]) -> Iterator[Offer | RuledOut]:
         """A card that is to be retired is offered only if `cards` names it."""
@@ -125,13 +127,13 @@ class OfferSearch:
                     precision=precision,
                     speeds=speeds,
                     unshared=speeds.fast,
-                    node_hour=3600 * (vcpus * prices.request_vcpu_s + gib * prices.request_gib_s),
+                    node_hour=prices.hour(vcpus, gib, by_request=True),
                     billing="request",
                     cold_start_s=self._cold_start(precision),
                 )
-                yield by_request
-                hour = 3600 * (vcpus * prices.instance_vcpu_s + gib * prices.instance_gib_s)
-                yield replace(by_request, billing="instance", node_hour=hour)
+                hour = prices.hour(vcpus, gib, by_request=False)
+                both = by_request, replace(by_request, billing="instance", node_hour=hour)
+                yield from (offer for offer in both if self.billing in (None, offer.billing))
 
     def _cloud_run_l4(self) -> Iterator[Offer | RuledOut]:
         prices, region = self.market.prices.cloud_run, self.market.prices.region
@@ -148,9 +150,9 @@ class OfferSearch:
                         offer.kind, title, f"no instance has the {gib} GiB that it needs"
                     )
                     continue
-                second = vcpus * prices.instance_vcpu_s + gib * prices.instance_gib_s + prices.l4_s
+                hour = prices.hour(vcpus, gib, by_request=False, gpu=True)
                 service, machine = replace(offer.service, cpu=vcpus), f"{vcpus} vCPU + {title}"
-                offer = replace(offer, service=service, machine=machine, node_hour=3600 * second)
+                offer = replace(offer, service=service, machine=machine, node_hour=hour)
             yield offer
 
     def _pool(self, kind: Kind, gpu: Gpu) -> Iterator[Offer | RuledOut]:
@@ -177,7 +179,9 @@ class OfferSearch:
         measured = self._calibration(gpu)
         precision = measured.server.precision if measured else self.model.precision(gpu=True)
         usable = (part or card).memory_gb * GIB * (1 - tables.gpu.reserved_share)
-        cap = int(usable / gpu.clients - tables.gpu.context_gb * 1e9)
+        cap = gpu_limit(
+            int(usable), max(1, int(usable / gpu.clients - tables.gpu.context_gb * 1e9))
+        )
         cap -= cap % 2**28
         budget = MemoryBudget.on_gpu(cap)
         if (fits := budget.contexts(shape, precision)) < self._least_batch:

@@ -153,6 +153,11 @@ def notes(plan: Plan) -> list[str]:
             found.append(f"{each.files} has no batch in it; measure with --concurrency 1,4,16.")
     for quote in plan.ranked:
         offer, quota = quote.offer, market.hardware.cloud_run.l4_quota
+        if offer.billing == "request":
+            found.append(
+                "Billed by request, a flood of requests has no ceiling. --billing instance has "
+                "one, and pays for idle time."
+            )
         if offer.kind == "cloud-run-l4" and (quote.nodes or 0) > quota:
             found.append(f"cloud-run-l4 needs {quote.nodes} GPUs, and a first quota is {quota}.")
         if offer.service.gpu and (retirement := market.retirement(offer.service.gpu.type)):

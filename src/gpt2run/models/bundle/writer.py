@@ -1,11 +1,7 @@
-"""Writes a bundle tensor by tensor, and puts it in place only once it is whole."""
+"""Writes a bundle tensor by tensor."""
 
 import hashlib
 import os
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,29 +34,6 @@ def require_replaceable(out: Path) -> None:
             f"Name a new folder, such as {out / 'bundle'}."
         )
     raise UserError(f"{out} is a file, so it was left alone. Name a new folder.")
-
-
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A hidden folder beside `out` that takes its place if the block ends well."""
-    out = out.resolve()
-    require_replaceable(out)
-    stage = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        (stage / "new").mkdir(parents=True)
-        yield stage / "new"
-        require_replaceable(out)
-        try:
-            if out.exists():
-                out.rename(stage / "old")
-            (stage / "new").rename(out)
-        finally:
-            if not out.exists() and (stage / "old").exists():
-                (stage / "old").rename(out)
-    except OSError as error:
-        raise UserError(f"cannot write {out}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
 
 
 def write_bundle(

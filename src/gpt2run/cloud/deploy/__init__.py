@@ -1,0 +1,1 @@
+"""`gpt2run deploy`: from a model to a checked service on Cloud Run."""
