@@ -6,7 +6,15 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from gpt2run.backend.native.instruction_sets import KernelsName
 from gpt2run.console.wording import excerpt
@@ -97,8 +105,14 @@ class Settings(BaseModel):
     )
     rate_limit: str | None = Field(
         None,
-        description="Tokens for each key, or else each client address, on each instance, as "
-        "`20000/hour` or `2000/minute;50000/day`.",
+        description="Tokens for each key, or else each client address, as `20000/hour` or "
+        "`2000/minute;50000/day`.",
+    )
+    rate_limit_store: str | None = Field(
+        None,
+        repr=False,
+        description="A Redis URL, as `redis://10.0.0.3:6379`, that makes the rate limit hold "
+        "across instances. By default each instance counts for itself.",
     )
     trusted_proxies: int = Field(
         0,
@@ -164,6 +178,17 @@ class Settings(BaseModel):
                 raise ValueError("should be tokens and a period, as 20000/hour") from None
         return rate
 
+    @field_validator("rate_limit_store")
+    @classmethod
+    def _store(cls, url: str | None, known: ValidationInfo) -> str | None:
+        if url is None or url == "memory://":
+            return None
+        if not re.fullmatch(r"(rediss?|redis\+unix)://\S+", url := url.strip()):
+            raise ValueError("should be a Redis URL, as redis://10.0.0.3:6379")
+        if not known.data.get("rate_limit"):
+            raise ValueError("has nothing to count without --rate-limit")
+        return url
+
     @field_validator("cache_dir")
     @classmethod
     def _absolute(cls, path: Path) -> Path:
@@ -196,7 +221,7 @@ def load_settings(**flags: Any) -> Settings:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         message = problem["msg"].removeprefix("Value error, ")
-        got = "" if name == "api_keys" else f"; got {excerpt(problem['input'])}"
+        got = "" if not Settings.model_fields[name].repr else f"; got {excerpt(problem['input'])}"
         raise UserError(f"{flag(name)} ({variable(name)}): {message}{got}") from None
 
 

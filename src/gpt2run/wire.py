@@ -22,7 +22,12 @@ class Submit(Message):
     """Opens a generation. Closing the connection cancels it."""
 
     job: Job
-    payer: str = ""  # whose rate limit it counts against
+
+
+class Knock(Message):
+    """Declined if every request of this client would be."""
+
+    client: str
 
 
 class Accepted(Message):
@@ -38,9 +43,10 @@ class Updates(Message):
 
 
 class Stop(Message):
-    """The worker found a stop string in this sequence."""
+    """The worker found a stop string in this sequence, after that many new tokens."""
 
     index: int
+    tokens: int
 
 
 class Describe(Message):

@@ -61,11 +61,13 @@ def test_long_prompts_are_fed_in_chunks_while_others_keep_generating():
 
 def test_the_gate_counts_sequences_and_opens_again_when_one_leaves():
     rig = Rig(max_batch=2, max_queue=3)
-    first = rig.submit(Job([[1]], 50, samples=4))
+    first, *_ = [rig.submit(Job([[1]], 50)) for _ in range(4)]
     rig.step()
     assert rig.engine.occupancy() == (2, 2)
-    assert refusal(rig, Job([[1]], 5, samples=2)).code == "overloaded"
+    refused = refusal(rig, Job([[1]], 5, samples=2))
+    assert (refused.code, refused.any_request) == ("overloaded", False)
     rig.submit(Job([[1]], 5))
+    assert refusal(rig, Job([[1]], 5)).any_request
     assert refusal(rig, Job([[1]], 5)).retry_after_s > 0
     rig.engine.cancel(first, 0)
     rig.submit(Job([[1]], 5))

@@ -84,7 +84,7 @@ def test_each_model_gets_one_step_a_round_however_many_sequences_it_has():
 
 def test_admission_counts_the_load_and_the_other_models_work():
     rig, job = rig_for(2, load_s=0.5), Job([[1]], 50, deadline_s=0.9)
-    with pytest.raises(Refused, match="even alone"):
+    with pytest.raises(Refused, match="must be loaded first"):
         rig.submit(job, "b")
     rig.submit(Job([[1]], 1), "b")
     rig.run().submit(job, "b")

@@ -22,7 +22,12 @@ class SessionBackend(ABC):
 
     def step(self, spans: list[Span]) -> list[Outcome]:
         with_logits = any(span.top_logprobs is not None for span in spans)
-        return unpack(spans, *self.run(pack(spans), with_logits))
+        try:
+            return unpack(spans, *self.run(pack(spans), with_logits))
+        finally:
+            getattr(
+                self.bundle, "require_unchanged", int
+            )()  # or that step read another model's weights
 
     def logits(self, token_ids: list[int], slot: int = 0, start: int = 0) -> Floats:
         """[tokens, n_vocab]: the logits after each token, of at most `prefill_chunk`."""

@@ -1,5 +1,9 @@
 """The `gpt2run` command. Each subcommand is a module that imports what it needs when it runs."""
 
+import errno
+import functools
+import signal
+import threading
 from typing import Any
 
 import click
@@ -11,10 +15,22 @@ from gpt2run.errors import UserError
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        for number in (signal.SIGTERM, signal.SIGHUP):  # so that half-written files are removed
+            in_main_thread = threading.current_thread() is threading.main_thread()
+            if in_main_thread and signal.getsignal(number) == signal.SIG_DFL:
+                previous = signal.signal(number, signal.default_int_handler)
+                context.call_on_close(functools.partial(signal.signal, number, previous))
         try:
             return super().invoke(context)
         except UserError as error:
             raise click.ClickException(str(error)) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            where = f" at {error.filename}" if error.filename else ""
+            raise click.ClickException(
+                f"the disk is full{where}; make room, and try again"
+            ) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

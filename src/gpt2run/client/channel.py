@@ -17,6 +17,10 @@ from gpt2run.wire import SOCKET_VARIABLE, Declined, Message, Unframer, frame
 M = TypeVar("M", bound=Message)
 
 ANSWER_TIMEOUT_S = 30
+LOOK_EVERY_S = 0.25
+_TCP_ESTABLISHED = 1
+
+_kept: dict[object, "Channel"] = {}
 
 
 class RunnerGone(Exception):
@@ -61,19 +65,22 @@ class Channel:
         self, timeout_s: float | None, client: socket.socket | None = None
     ) -> Message | None:
         """None if the time runs out. Raises `ClientLeft` as soon as `client` hangs up."""
+        pipelined = False  # it has sent more, so its socket stays readable whether or not it leaves
         while not self._inbox:
             poller = select.poll()
-            for watched in (self.socket, client):
-                if watched:
-                    poller.register(watched.fileno(), select.POLLIN)
-            ready = [fd for fd, _ in poller.poll(None if timeout_s is None else timeout_s * 1000)]
-            if not ready:
+            poller.register(self.socket.fileno(), select.POLLIN)
+            if client and not pipelined:
+                poller.register(client.fileno(), select.POLLIN)
+            wait_s = LOOK_EVERY_S if pipelined else timeout_s
+            ready = [fd for fd, _ in poller.poll(None if wait_s is None else wait_s * 1000)]
+            if not ready and not pipelined:
                 return None
             if self.socket.fileno() in ready:
                 self._read()
-            if client and client.fileno() in ready:
+            if client and (pipelined or client.fileno() in ready):
                 _require_open(client)
-                client = None  # it has sent its next request already
+                pipelined = timeout_s is None
+                client = client if pipelined else None
         return self._inbox.popleft()
 
     def expect(
@@ -120,11 +127,21 @@ def ask(question: Message, answer: type[M], timeout_s: float = ANSWER_TIMEOUT_S)
 
 
 def tell(message: Message) -> None:
-    with contextlib.suppress(RunnerGone), connect() as channel:
-        channel.send(message)
+    """On a connection that this process keeps, since opening one costs more than a refusal."""
+    key = os.getpid(), os.environ.get(SOCKET_VARIABLE)
+    try:
+        if key not in _kept:
+            _kept[key] = connect()
+        _kept[key].send(message)
+    except RunnerGone:
+        if lost := _kept.pop(key, None):
+            lost.close()
 
 
 def _require_open(client: socket.socket) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # only Linux can tell, and only for TCP
+        if client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != _TCP_ESTABLISHED:
+            raise ClientLeft
     try:
         if client.recv(1, socket.MSG_PEEK):
             return

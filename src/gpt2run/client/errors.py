@@ -19,6 +19,7 @@ STATUSES = {
     "overloaded": 429,
     "rate_limited": 429,
     "client_left": 499,
+    "headers_too_large": 431,
     "internal_error": 500,
     "shutting_down": 503,
     "unavailable": 503,

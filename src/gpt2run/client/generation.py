@@ -1,8 +1,9 @@
 """One validated request of either dialect, run on the runner and read back as text."""
 
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 from typing_extensions import TypedDict
@@ -12,6 +13,13 @@ from gpt2run.client.channel import ANSWER_TIMEOUT_S, connect
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Job, Score, Update
 from gpt2run.text.continuation import Continuation
+
+if TYPE_CHECKING:
+    Listed = Iterable  # a reply's lists are made as they are written
+else:
+    Listed = list
+
+TOKEN_BYTES, SCORE_BYTES = 24, 120
 
 
 class Usage(TypedDict):
@@ -26,6 +34,17 @@ class Order:
     job: Job
     stops: Sequence[str] = ()
     cuts: Sequence[str] = ()
+    echoed: int = 0  # the most characters of the request that a text repeats
+
+    @property
+    def reply_bytes(self) -> int:
+        """About the most memory that its reply takes while it is gathered and written."""
+        job = self.job
+        tokens, scores = job.size * job.max_tokens, 0
+        if job.top_logprobs is not None:
+            prompts = job.samples * sum(map(len, job.prompts)) * job.score_prompt
+            scores = (tokens + prompts) * (job.top_logprobs + 1)
+        return TOKEN_BYTES * tokens + SCORE_BYTES * scores + min(job.size, 16) * self.echoed
 
 
 @dataclass
@@ -52,9 +71,9 @@ class Piece:
 class Generation:
     """Making one passes the gate or raises `Refused`. Closing it frees its slots."""
 
-    def __init__(self, order: Order, client: socket.socket | None = None, payer: str = "") -> None:
+    def __init__(self, order: Order, client: socket.socket | None = None) -> None:
         self.order = order
-        self.completion_tokens = 0
+        self._counts = [0] * order.job.size  # of each sequence's new tokens
         self.cut_short: str | None = None  # by a deadline or a shutdown
         self._client = client
         self._open = {
@@ -64,7 +83,7 @@ class Generation:
         try:
             # Stop strings are found here, so the tokens must come as they are made.
             job = structs.replace(order.job, incremental=True) if order.stops else order.job
-            self._channel.send(wire.Submit(job, payer))
+            self._channel.send(wire.Submit(job))
             self._channel.expect(wire.Accepted, ANSWER_TIMEOUT_S)
         except BaseException:
             self.close()
@@ -89,11 +108,11 @@ class Generation:
         return wholes
 
     def usage(self) -> Usage:
-        prompt_tokens = sum(map(len, self.order.job.prompts))
+        prompt_tokens, new_tokens = sum(map(len, self.order.job.prompts)), sum(self._counts)
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": prompt_tokens + self.completion_tokens,
+            "completion_tokens": new_tokens,
+            "total_tokens": prompt_tokens + new_tokens,
         }
 
     def _read(self, update: Update) -> Piece:
@@ -101,15 +120,15 @@ class Generation:
         piece = Piece(update.index, prompt_scores=update.prompt_scores, finish=update.finish)
         for token_id in update.token_ids:
             piece.token_ids.append(token_id)
+            self._counts[update.index] += 1
             piece.offsets.append(continuation.length)
             if token_id != model.card.end_id or not self.order.job.stop_at_end_token:
                 piece.text += continuation.add(model.tokenizer.token_bytes(token_id))
             if continuation.stopped:  # tokens that were made after it do not count
                 piece.finish = "stop"
-                self._channel.send(wire.Stop(update.index))
+                self._channel.send(wire.Stop(update.index, self._counts[update.index]))
                 break
         piece.scores = update.scores[: len(piece.token_ids)]
-        self.completion_tokens += len(piece.token_ids)
         if piece.finish:
             piece.text += self._open.pop(update.index).finish()
         if piece.finish in ("deadline", "shutdown"):

@@ -17,7 +17,7 @@ from gpt2run.client.fields import (
     Temperature,
     fill_template,
 )
-from gpt2run.client.generation import Generation, Order, Usage
+from gpt2run.client.generation import Generation, Listed, Order, Piece, Usage
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Job, Sampling
 from gpt2run.text.template import Template
@@ -52,7 +52,7 @@ class Summary(TypedDict):
 
 class GenerateReply(Summary):
     text: str
-    texts: NotRequired[list[str]]
+    texts: NotRequired[Listed[str]]
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,14 @@ class GenerateExchange:
 
     def reply(self, generation: Generation) -> GenerateReply:
         wholes = generation.whole()
-        texts = [(self.opening + whole.text).lstrip("\n") for whole in wholes]
+
+        def text(whole: Piece) -> str:
+            return (self.opening + whole.text).lstrip("\n")
+
         summary = self._summary(generation, [whole.finish or "" for whole in wholes])
         if self.lists_texts:
-            return {"text": texts[0], "texts": texts, **summary}
-        return {"text": texts[0], **summary}  # type: ignore[typeddict-item]
+            return {"text": text(wholes[0]), "texts": map(text, wholes), **summary}
+        return {"text": text(wholes[0]), **summary}  # type: ignore[typeddict-item]
 
     def events(self, generation: Generation) -> Iterator[list[Json]]:
         """Each sample's pieces join to its text in `reply`. The last event is the summary."""
@@ -116,7 +119,7 @@ def exchange_for(
     job = Job([prefix_ids[dropped:] or [card.end_id]], length, sampling, asked.nsamples)
     stops = [stop for stop in (asked.truncate, template.end) if stop]
     return GenerateExchange(
-        Order(model, job, stops, template.cut),
+        Order(model, job, stops, template.cut, len(opening) * asked.include_prefix),
         opening if asked.include_prefix else "",
         dropped,
         lists_texts="nsamples" in asked.model_fields_set,

@@ -5,12 +5,21 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpt2run.engine.admission.costs import Costs, work_of
+from gpt2run.engine.admission.costs import Costs, work_done
 from gpt2run.engine.admission.gate import Gate
 from gpt2run.engine.residency import Load, Residency
 from gpt2run.engine.scheduler import Scheduler
 from gpt2run.engine.sequence import Sequence, SequenceGroup
-from gpt2run.engine.types import Backend, FinishReason, Job, ModelCard, Outcome, Span, Update
+from gpt2run.engine.types import (
+    Backend,
+    FinishReason,
+    Job,
+    ModelCard,
+    Outcome,
+    Refused,
+    Span,
+    Update,
+)
 
 # Waking a worker for every token would take a tenth of the cores from the model.
 REPORT_EVERY_S = 0.04
@@ -54,11 +63,13 @@ class Engine:
         self.scheduler = Scheduler(
             limits.max_batch, Residency(limits.weights_budget_bytes), limits.kv_budget_bytes
         )
-        self.gate = Gate(self.scheduler, costs, limits.max_queue, limits.default_deadline_s)
+        self._lock, self._admitting = threading.Lock(), threading.Lock()
+        self.gate = Gate(
+            self.scheduler, self._lock, costs, limits.max_queue, limits.default_deadline_s
+        )
         self.rounds = 0
         self._costs, self._clock = costs, clock
         self._backends: dict[str, Backend] = {}
-        self._lock = threading.Lock()
         self._changed = threading.Event()
         self._last_step_at = self._next_report_at = clock()
         self._stepping = False  # the last round stepped and left work for this one
@@ -72,11 +83,27 @@ class Engine:
 
     def submit(self, job: Job, model: ModelCard) -> SequenceGroup:
         """Raises `Refused` if the gate does."""
+        with self._admitting:
+            try:
+                group = self.gate.admit(job, model, self._clock(), self._last_step_at)
+            except Refused as refused:
+                if refused.refusal.code == "overloaded":
+                    self._begin_loading(model)
+                raise
+            self._add(group)
+        return group
+
+    def _begin_loading(self, model: ModelCard) -> None:
+        """With an empty job. Or requests whose deadlines have no room for a load never get in."""
         with self._lock:
-            group = self.gate.admit(job, model, self._clock(), self._last_step_at)
+            coming = {group.model.name for group in self.scheduler.waiting}
+        if model.name not in self.scheduler.residency.resident and model.name not in coming:
+            self._add(SequenceGroup(Job([[0]], 0), model, self._clock()))
+
+    def _add(self, group: SequenceGroup) -> None:
+        with self._lock:
             self.scheduler.add(group)
         self._changed.set()
-        return group
 
     def cancel(
         self, group: SequenceGroup, index: int | None = None, reason: FinishReason = "cancelled"
@@ -139,7 +166,7 @@ class Engine:
                 self._last_step_at = self._clock()
                 timing = Timing(name, self._last_step_at - started_at, len(step))
                 started_at = self._last_step_at
-                work = work_of((span.start, len(span.token_ids)) for span in spans[name])
+                work = work_done(spans[name])
                 self._costs.step(step[0][0].group.model).learn(work, timing.seconds)
                 for (sequence, _), span, outcome in zip(step, spans[name], outcomes, strict=True):
                     if self._record(sequence, span, outcome, timing, report_due):
@@ -166,7 +193,9 @@ class Engine:
             timing.first_token_waits_s.append(self._last_step_at - sequence.group.arrived_at)
         if reason:
             self._end([sequence], reason)
-        return bool(reason) or (sequence.job.incremental and drew and (first or report_due))
+        # Scores are large, so they leave the runner as they come.
+        incremental = sequence.job.incremental or sequence.job.top_logprobs is not None
+        return bool(reason) or (incremental and drew and (first or report_due))
 
     def _end_overdue(self) -> list[tuple[SequenceGroup, Update]]:
         now = self._clock()
@@ -179,4 +208,6 @@ class Engine:
         for sequence in unfinished:
             sequence.finish = reason
             self.scheduler.remove(sequence)
+        if unfinished and reason != "length":
+            self.gate.reconsider()
         return unfinished

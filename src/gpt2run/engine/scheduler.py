@@ -1,6 +1,7 @@
 """Decides which sequences hold the slots, and what each step feeds them."""
 
 import math
+from collections import Counter
 from typing import NamedTuple, TypeVar
 
 from gpt2run.engine.kv_budget import KvBudget
@@ -17,14 +18,15 @@ class Round(NamedTuple):
 
 
 class Scheduler:
-    """Continuous batching: sequences join and leave between steps, and none is ever pre-empted."""
+    """Continuous batching, shared fairly among clients and then among each one's requests."""
 
     def __init__(self, max_batch: int, residency: Residency, kv_bytes: float = math.inf) -> None:
         self.max_batch = max_batch
         self.kv = KvBudget(max_batch, kv_bytes)
         self.residency = residency
         self.running: list[Sequence] = []  # in order of starting
-        self.waiting: dict[SequenceGroup, list[Sequence]] = {}  # in order of arrival
+        self.waiting: dict[SequenceGroup, list[Sequence]] = {}
+        self._slots_of: Counter[str] = Counter()  # by client
 
     @property
     def waiting_count(self) -> int:
@@ -45,29 +47,28 @@ class Scheduler:
         if sequence.slot is None:
             self._leave_queue(sequence)
         else:
-            self.running.remove(sequence)
-            group.running -= 1
-            self.kv.free(sequence.slot)
+            self._vacate(sequence)
         group.unfinished -= 1
         if not group.unfinished:
             self.residency.leave(group)
 
     def plan(self) -> Round:
-        """A token for each sequence that is generating, and up to a chunk of the oldest prompts."""
+        """A token for each sequence that is generating, and a chunk of prefill for each model."""
         load = self.residency.pin(self.waiting)
         for name in load.evict if load else ():
             self.kv.forget(name)
         self._fill_slots()
         steps: dict[str, Step] = {}
-        chunk_left: dict[str, int] = {}
+        prefilling: dict[str, list[Sequence]] = {}
         for sequence in self.running:
-            model, count = sequence.group.model, 1
-            if sequence.uncached > 1:
-                left = chunk_left.get(model.name, model.prefill_chunk)
-                count = min(sequence.uncached, left)
-                chunk_left[model.name] = left - count
-            if count:
-                steps.setdefault(model.name, []).append((sequence, count))
+            name = sequence.group.model.name
+            if len(sequence.token_ids) - sequence.cached > 1:
+                prefilling.setdefault(name, []).append(sequence)
+            else:
+                steps.setdefault(name, []).append((sequence, 1))
+        for name, sequences in prefilling.items():
+            chunk = sequences[0].group.model.prefill_chunk
+            steps.setdefault(name, []).extend(_share_prefill(sequences, chunk))
         return Round(steps, load)
 
     def clone(self) -> "Scheduler":
@@ -82,38 +83,90 @@ class Scheduler:
         twin = Scheduler(self.max_batch, self.residency.clone())
         twin.running = list(map(twin_of, self.running))
         twin.waiting = {groups[t]: list(map(twin_of, queue)) for t, queue in self.waiting.items()}
-        twin.kv = self.kv.clone()
+        twin.kv, twin._slots_of = self.kv.clone(), self._slots_of.copy()
         return twin
 
     def _fill_slots(self) -> None:
-        """The job that holds the fewest slots goes next, and the oldest among equals.
+        """The request with the smallest share goes next, and the oldest among equals.
 
-        So a job of many samples cannot keep others out, and length plays no part in the order.
+        Length plays no part in the order, and nothing overtakes a sequence that waits for memory.
         """
-        resident = self.residency.resident
-        while len(self.running) < self.max_batch:
-            group = None
-            for each in self.waiting:
-                ready = each.pinned and each.model.name in resident
-                if ready and (group is None or each.running < group.running):
-                    group = each
-                    if not each.running:
-                        break
-            if group is None:
-                return
+        resident, slots_of = self.residency.resident, self._slots_of
+        while ready := [g for g in self.waiting if g.pinned and g.model.name in resident]:
+            group = min(ready, key=lambda g: (slots_of.get(g.client, 0), g.running, g.arrived_at))
             sequence = self.waiting[group][0]
-            if not self.kv.fits(group.model, sequence.max_length):
-                return  # no shorter one may overtake it, or it could wait for ever
+            while len(self.running) >= self.max_batch or not self.kv.fits(
+                group.model, sequence.max_length
+            ):
+                if not self._pause_for(group):
+                    return
             self._leave_queue(sequence)
             sequence.slot = self.kv.reserve(group.model, sequence.max_length)
             group.running += 1
+            slots_of[group.client] += 1
             self.running.append(sequence)
+
+    def _pause_for(self, group: SequenceGroup) -> bool:
+        """Pauses a sequence of whoever runs at least two more, so no two ever take turns.
+
+        Its tokens are kept. What the KV cache has lost by its next turn is computed again.
+        """
+        slots_of, client = self._slots_of, group.client
+        least = slots_of.get(client, 0) + 2
+        larger = [
+            sequence
+            for sequence in self.running
+            if (
+                sequence.group.running >= group.running + 2
+                if sequence.group.client == client
+                else slots_of[sequence.group.client] >= least
+            )
+        ]
+        if not larger:
+            return False
+        paused = max(
+            reversed(larger), key=lambda s: (slots_of[s.group.client], s.group.running, -s.cached)
+        )
+        self._vacate(paused)
+        paused.slot, paused.cached = None, 0
+        self.waiting.setdefault(paused.group, []).insert(0, paused)
+        return True
+
+    def _vacate(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        group = sequence.group
+        self.running.remove(sequence)
+        self.kv.free(sequence.slot)
+        group.running -= 1
+        self._slots_of[group.client] -= 1
+        if not self._slots_of[group.client]:
+            del self._slots_of[group.client]
 
     def _leave_queue(self, sequence: Sequence) -> None:
         queue = self.waiting[sequence.group]
         queue.remove(sequence)
         if not queue:
             del self.waiting[sequence.group]
+
+
+def _share_prefill(sequences: list[Sequence], chunk: int) -> Step:
+    """Half to the request with the least to read, and the rest to the oldest.
+
+    So a short prompt never waits for a long one, and a long one never starves.
+    """
+    counts = dict.fromkeys(sequences, 0)
+    if len(sequences) > 1:
+        unread: Counter[object] = Counter()
+        for each in sequences:
+            unread[each.group] += each.uncached
+            unread[each.group.client] += each.uncached
+        lightest = min(sequences, key=lambda s: (unread[s.group.client], unread[s.group]))
+        counts[lightest] = min(lightest.uncached, -(-chunk // 2))
+        chunk -= counts[lightest]
+    for sequence, count in counts.items():
+        counts[sequence] += (more := min(sequence.uncached - count, chunk))
+        chunk -= more
+    return [pair for pair in counts.items() if pair[1]]
 
 
 def _shallow(original: T) -> T:

@@ -12,11 +12,21 @@ class SequenceGroup:
 
     def __init__(self, job: Job, model: ModelCard, arrived_at: float) -> None:
         self.job, self.model, self.arrived_at = job, model, arrived_at
-        self.promised_at = math.inf  # later arrivals may not delay it beyond this
+        self.client = job.client
+        self.alone_s = 0.0  # what it was forecast to take on an idle server
+        self.due_at = math.inf  # its deadline
         self.cut_at = math.inf  # when it is ended with what it has
         self.pinned = False  # it may start once its model is loaded, and keeps that loaded
         self.running, self.unfinished = 0, job.size
         self.sequences = [Sequence(self, index) for index in range(job.size)]
+
+    @property
+    def tokens_used(self) -> int:
+        """As a reply's `usage` counts them: each prompt once, and every sample's new tokens."""
+        sequences, samples = self.sequences, self.job.samples
+        by_prompt = (sequences[at : at + samples] for at in range(0, len(sequences), samples))
+        prompts = sum(max(each.prompt_read for each in same) for same in by_prompt)
+        return prompts + sum(min(each.generated, each.wanted) for each in sequences)
 
 
 class Sequence:
@@ -33,6 +43,8 @@ class Sequence:
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
         self._reported = self.prompt_length
+        self.prompt_read = 0  # the most of its prompt that was ever cached
+        self.wanted = self.job.max_tokens  # of its new tokens, those before any stop string
 
     @property
     def uncached(self) -> int:
@@ -46,6 +58,10 @@ class Sequence:
     def spent(self) -> bool:
         """It has all its tokens. The last one drawn is never fed."""
         return len(self.token_ids) >= self.max_length and self.cached >= self.prompt_length
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.job.score_prompt and not self.generated
 
     @cached_property
     def _random(self) -> RandomStream:
@@ -72,7 +88,7 @@ class Sequence:
                 adjustments = adjustments.after(guess)
                 token_ids.append(guess)
                 draws.append(self._random.draw(self.generated + len(draws), adjustments.table))
-        scored = min(end + 1, self.prompt_length) if job.score_prompt and not self.generated else 0
+        scored = min(end + 1, self.prompt_length) if self.scores_prompt else 0
         next_ids = tuple(self.token_ids[start + 1 : scored])
         return Span(self.slot, start, token_ids, tuple(draws), job.top_logprobs, next_ids)
 
@@ -82,6 +98,7 @@ class Sequence:
         A draw counts only while every guess before it was right.
         """
         self.cached = min(span.start + len(span.token_ids), len(self.token_ids))
+        self.prompt_read = max(self.prompt_read, min(self.cached, self.prompt_length))
         if span.next_ids:
             self._prompt_scores[span.start :] = outcome.scores[: len(span.next_ids)]
         guesses = span.token_ids[self.cached - span.start :]

@@ -41,11 +41,18 @@ class Job(Struct, frozen=True):
     score_prompt: bool = False
     incremental: bool = False  # report tokens as they come, and not only at the end
     model: str = ""  # empty for the default
-    deadline_s: float | None = None  # from now; None takes the server's default
+    deadline_s: float | None = None  # from its arrival; None takes the server's default
+    elapsed_s: float = 0  # since its arrival
+    client: str = ""  # its key or address, by which the server is shared and limited
 
     @property
     def size(self) -> int:
         return len(self.prompts) * self.samples
+
+    @property
+    def most_tokens(self) -> int:
+        """The most that its `usage` can come to."""
+        return sum(map(len, self.prompts)) + self.size * self.max_tokens
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -77,6 +84,7 @@ class Refusal(Struct, frozen=True):
     ]
     message: str
     retry_after_s: float | None = None
+    any_request: bool = False  # the client's smallest request would have been refused too
 
 
 class Refused(Exception):

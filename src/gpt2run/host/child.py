@@ -43,6 +43,11 @@ def ending(code: int) -> str:
     """How a process ended, to follow its name in a message."""
     if code == -signal.SIGKILL:
         return "was killed, most likely for want of memory"
+    if code == -signal.SIGBUS:
+        return (
+            "lost a file that it had mapped: a bundle's weights.bin was changed in place, or its "
+            "disk failed. Put a new model in a new folder, and restart"
+        )
     return f"ended with code {code}"
 
 

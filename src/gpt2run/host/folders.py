@@ -1,6 +1,8 @@
 """The user's folders, and somewhere to write even on a read-only root file system."""
 
 import atexit
+import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -35,8 +37,29 @@ def writable_folder(preferred: Path) -> Path:
 @contextmanager
 def scratch_folder(cache_dir: Path) -> Iterator[Path]:
     """In the cache rather than /tmp, which is often too small for a model."""
-    with tempfile.TemporaryDirectory(dir=writable_folder(cache_dir / "scratch")) as folder:
-        yield Path(folder)
+    with _own_folder(writable_folder(cache_dir / "scratch")) as folder:
+        yield folder
+
+
+@contextmanager
+def _own_folder(parent: Path) -> Iterator[Path]:
+    """It is locked while in use, so those of a killed process are known, and removed here."""
+    for left in parent.glob(".gpt2run-*"):
+        with contextlib.suppress(OSError), (left / "lock").open("r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if (left / "new").exists() and (left / "old").exists():
+                continue  # killed between two renames: these are the user's only copies
+            shutil.rmtree(left)
+    folder = parent / f".gpt2run-{uuid.uuid4().hex[:8]}"
+    (folder / "new").mkdir(parents=True)
+    try:
+        with (folder / "locking").open("wb") as held:
+            with contextlib.suppress(OSError):  # without locks, it is never taken for litter
+                fcntl.flock(held, fcntl.LOCK_EX)
+                (folder / "locking").rename(folder / "lock")
+            yield folder / "new"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def private_folder(*parents: str | None) -> Path:
@@ -60,19 +83,17 @@ def staged(out: Path, require_replaceable: Callable[[Path], None]) -> Iterator[P
     """A hidden folder beside `out` that takes its place if the block ends well."""
     out = out.resolve()
     require_replaceable(out)
-    stage = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
     try:
-        (stage / "new").mkdir(parents=True)
-        yield stage / "new"
-        require_replaceable(out)
-        try:
-            if out.exists():
-                out.rename(stage / "old")
-            (stage / "new").rename(out)
-        finally:
-            if not out.exists() and (stage / "old").exists():
-                (stage / "old").rename(out)
+        with _own_folder(out.parent) as new:
+            yield new
+            require_replaceable(out)
+            old = new.with_name("old")
+            try:
+                if out.exists():
+                    out.rename(old)
+                new.rename(out)
+            finally:
+                if not out.exists() and old.exists():
+                    old.rename(out)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)

@@ -16,7 +16,7 @@ class Connection(asyncio.Protocol):
         self._dispatcher = dispatcher
         self._unframer = wire.Unframer()
         self._group: SequenceGroup | None = None
-        self._describing: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -31,19 +31,22 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, _: Exception | None) -> None:
         if self._group:
             self._dispatcher.release(self._group)
-        if self._describing:
-            self._describing.cancel()
+        if self._task:
+            self._task.cancel()
 
     def _handle(self, message: wire.Message) -> None:
         dispatcher = self._dispatcher
         match message:
             case wire.Submit():
-                self._group = dispatcher.submit(message, self._send)
+                self._task = asyncio.create_task(self._submit(message))
+            case wire.Knock(client):
+                dispatcher.knock(client)
                 self._send(wire.Accepted())
-            case wire.Stop(index) if self._group:
+            case wire.Stop(index, tokens) if self._group:
+                self._group.sequences[index].wanted = tokens
                 dispatcher.engine.cancel(self._group, index, "stop")
             case wire.Describe():
-                self._describing = asyncio.create_task(self._describe(message))
+                self._task = asyncio.create_task(self._describe(message))
             case wire.ListModels():
                 self._send(wire.ModelNames(list(dispatcher.catalogue.sources)))
             case wire.Probe():
@@ -52,6 +55,13 @@ class Connection(asyncio.Protocol):
                 dispatcher.metrics.answered(message)
             case wire.Scrape():
                 self._send(wire.Exposition(dispatcher.metrics.exposition()))
+
+    async def _submit(self, message: wire.Submit) -> None:
+        try:
+            self._group = await self._dispatcher.submit(message.job, self._send)
+            self._send(wire.Accepted())
+        except Refused as refused:
+            self._send(wire.Declined(refused.refusal))
 
     async def _describe(self, message: wire.Describe) -> None:
         try:

@@ -16,12 +16,13 @@ from gpt2run.engine.admission.costs import Costs, calibrate
 from gpt2run.engine.loop import Engine, Limits
 from gpt2run.engine.residency import Load
 from gpt2run.engine.sequence import SequenceGroup
-from gpt2run.engine.types import Backend, Refusal, Refused, Update
+from gpt2run.engine.types import Backend, Job, Refusal, Refused, Update
 from gpt2run.runner.catalogue import FAILURE_KEPT_S, Catalogue
 from gpt2run.runner.metrics import Metrics
 from gpt2run.runner.rate_limit import RateLimit
 
 if TYPE_CHECKING:
+    from gpt2run.runner.rate_limit_store import Reservation
     from gpt2run.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,13 @@ class Dispatcher:
         self.metrics = Metrics(self.engine, self.facts, catalogue.memory_limit)
         self.metrics.loaded(card.name)
         self._rate_limit = RateLimit(settings.rate_limit)
-        self._owners: dict[SequenceGroup, Send] = {}
+        self._store = None
+        if settings.rate_limit_store:
+            from gpt2run.runner.rate_limit_store import RateLimitStore
+
+            store = self._store = RateLimitStore(settings.rate_limit_store, self._rate_limit.rates)
+            self.metrics.store_is_up = lambda: store.up
+        self._owners: dict[SequenceGroup, tuple[Send, Reservation]] = {}
         self._loader, self._fetcher = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._fetches: dict[str, asyncio.Future[None]] = {}
         self._awaiting, self._most_awaiting = 0, limits.max_batch + limits.max_queue
@@ -71,22 +78,36 @@ class Dispatcher:
             if progress.load:
                 self._loader.submit(self._load, progress.load, progress.evicted, loop)
 
-    def submit(self, message: wire.Submit, send: Send) -> SequenceGroup:
-        job = message.job
+    def knock(self, client: str) -> None:
+        """Raises `Refused` if every request of this client would be."""
+        self._rate_limit.require(client)
+        self.engine.gate.require_a_place(client)
+
+    async def submit(self, job: Job, send: Send) -> SequenceGroup:
         card = self.catalogue.entries[self.catalogue.served_name(job.model)].card
         self.catalogue.require_no_failure(card.name)
-        self._rate_limit.check(message.payer, job)
-        group = self.engine.submit(job, card)
-        self._rate_limit.reserve(message.payer, group)
-        self._owners[group] = send
+        self._rate_limit.reserve(job)
+        reservation: Reservation = []
+        try:
+            if self._store:
+                reservation = await self._store.reserve(job)
+            group = self.engine.submit(job, card)
+        except BaseException:
+            self._settle(job, reservation, 0)
+            raise
+        self._owners[group] = send, reservation
         return group
 
     def release(self, group: SequenceGroup) -> None:
         """Its connection has closed, whether or not it had finished."""
         self.engine.cancel(group)
-        self._rate_limit.settle(group)
+        self._settle(group.job, self._owners.pop(group)[1], group.tokens_used)
         self.metrics.finished(group)
-        del self._owners[group]
+
+    def _settle(self, job: Job, reservation: "Reservation", used: int) -> None:
+        self._rate_limit.settle(job, used)
+        if self._store:
+            self._store.settle(reservation, job.most_tokens - used)
 
     async def describe(self, message: wire.Describe) -> wire.Description:
         catalogue, name = self.catalogue, self.catalogue.served_name(message.model)
@@ -155,5 +176,5 @@ class Dispatcher:
             self._send(group, wire.Updates(updates))
 
     def _send(self, group: SequenceGroup, message: wire.Message) -> None:
-        if send := self._owners.get(group):
-            send(message)
+        if group in self._owners:
+            self._owners[group][0](message)

@@ -1,6 +1,6 @@
 """The server's metrics. They are all kept in the runner, so they are right across workers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -20,6 +20,7 @@ class Metrics:
         self._engine = engine
         self._registry = registry = prometheus.CollectorRegistry()
         self._memory_limit = memory_limit
+        self.store_is_up: Callable[[], bool] = lambda: True
 
         def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(f"gpt2run_{name}", text, labels, registry=registry)
@@ -88,6 +89,7 @@ class Metrics:
             ("memory_bytes", "Resident memory of the runner.", psutil.Process().memory_info().rss),
             ("memory_limit_bytes", "The container's limit.", self._memory_limit),
             ("weights_cache_bytes", "The budget for models.", scheduler.residency.budget_bytes),
+            ("rate_limit_store_down", "1 while Redis does not answer.", not self.store_is_up()),
         ):
             yield GaugeMetricFamily(f"gpt2run_{name}", text, value)
         resident = GaugeMetricFamily(

@@ -16,6 +16,7 @@ from gunicorn.glogging import Logger
 from gunicorn.http import message
 
 from gpt2run.client.channel import ask
+from gpt2run.engine.admission.places import MOST_IN_ALL
 from gpt2run.errors import UserError, exit_on_user_error
 from gpt2run.host.logs import configure_logging
 from gpt2run.server.supervisor import Supervisor
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 SPARE_CONNECTIONS = 16  # for probes and refusals, when the gate is full
 # gunicorn allows 8,190 bytes or no bound at all, and a GET may carry a long prefix. The app
 # refuses far shorter lines, in JSON; this only stops one from filling the memory.
-LONGEST_REQUEST_LINE = 2**21
+LONGEST_REQUEST_LINE = 2**18
 
 
 class Master:
@@ -93,17 +94,23 @@ class Master:
     def _supervise(self, arbiter: Any) -> None:
         """gunicorn has no hook for its once-a-second loop, nor for the start of its shutdown."""
         manage_workers, stop = arbiter.manage_workers, arbiter.stop
+        reap_workers = arbiter.reap_workers
 
         def manage_all() -> None:
             if trouble := self._runner.trouble():
                 raise HaltServer(trouble, 1)
             manage_workers()
 
+        def reap_all() -> None:
+            self._runner.reap()  # or gunicorn would take it for a worker, and its exit code be lost
+            reap_workers()
+
         def drain_and_stop(graceful: bool = True) -> None:
             self._runner.drain()
             stop(graceful)
 
         arbiter.manage_workers, arbiter.stop = manage_all, drain_and_stop
+        arbiter.reap_workers = reap_all
         arbiter.handle_int = arbiter.handle_term
 
     def when_ready(self, arbiter: Any) -> None:
@@ -124,10 +131,12 @@ class Master:
         # Log handlers that are freed in the interpreter's teardown would trip over gevent's.
         atexit.register(getattr(logging, "_handlerList", []).clear)
         # A request that waited for a thread or a greenlet would be in a queue that no one bounds.
-        # As many may wait for a model's first use as the gate holds.
-        needed = 2 * (self._max_batch + self.settings.max_queue) + SPARE_CONNECTIONS
+        # As many may wait for a model's first use as the gate has places, and as many again as
+        # all those may wait for their clients.
+        places = self._max_batch + self.settings.max_queue
+        needed = 2 * ((MOST_IN_ALL + 1) * places + SPARE_CONNECTIONS)
         worker.cfg.set("threads", max(worker.cfg.threads, needed))
-        worker.cfg.set("worker_connections", max(worker.cfg.worker_connections, 2 * needed))
+        worker.cfg.set("worker_connections", max(worker.cfg.worker_connections, needed * 3 // 2))
         worker.worker_connections = worker.cfg.worker_connections
         adjust(worker)
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -58,11 +59,16 @@ class Supervisor:
                     return message.reason
                 self._silent_s = 0
         except RunnerGone:
+            if self._process.wait() == -signal.SIGBUS:
+                return f"the model's process {ending(-signal.SIGBUS)}"
             return "the model's process died, most likely for want of memory"
         if self._silent_s > self._stall_s:
             self._process.kill()
             return f"the model finished no step in {self._stall_s:g} s (--stall-s)"
         return None
+
+    def reap(self) -> None:
+        self._process.poll()
 
     def drain(self) -> None:
         with contextlib.suppress(RunnerGone):

@@ -148,3 +148,75 @@ def test_the_default_deadline_bounds_the_wait_on_a_busy_server():
     rig = Rig(max_batch=1, default_deadline_s=1)
     rig.submit(Job([[1]], 500))
     assert refusal(rig, Job([[1]], 5)).code == "overloaded"
+
+
+@pytest.mark.parametrize("tightness", [1.05, 1.3, 1.6])
+def test_one_tight_deadline_does_not_shut_the_gate(tightness):
+    rig = Rig(max_batch=16)
+    tight = rig.submit(
+        Job([[1]], 600, deadline_s=tightness * Rig().submit(Job([[1]], 600)).alone_s)
+    )
+    while tight not in rig.finished_at:
+        rig.submit(Job([[2]], 10))
+        rig.step(11)
+    assert len(rig.finished_at) > 40
+
+
+def test_a_newcomer_that_only_queues_is_not_blamed_for_anothers_lateness():
+    rig = Rig(max_batch=1)
+    rig.submit(Job([[1]], 100, deadline_s=1.15))
+    rig.step()
+    rig.submit(Job([[1]], 5))
+
+
+def test_the_servers_own_delay_is_not_the_callers_fault():
+    rig = Rig()
+    assert refusal(rig, Job([[1]], 10, deadline_s=0.5, elapsed_s=0.45)).code == "overloaded"
+    job = Job([[1]], 10, deadline_s=0.3)
+    with pytest.raises(Refused, match="must be loaded first") as caught:
+        rig.submit(job, "b")
+    rig.run_until(rig.clock.now + caught.value.refusal.retry_after_s + 0.05)
+    group = rig.submit(job, "b")
+    assert rig.run().finish(group) == "length"
+
+
+def test_a_pause_during_a_load_barely_moves_its_forecast():
+    rig = Rig()
+    costs = Costs(rig.card, StepCost(EXACT))
+    costs.learn_load(rig.card, 0.5)
+    costs.learn_load(rig.card, 3600)
+    assert costs.load_s(rig.card) <= 1
+
+
+def test_scoring_a_prompt_is_priced():
+    rig = Rig()
+    plain = rig.submit(Job([[1] * 500], 1))
+    scored = rig.submit(Job([[1] * 500], 1, top_logprobs=1, score_prompt=True))
+    assert scored.alone_s > 1.5 * plain.alone_s
+
+
+def test_the_margin_follows_the_forecasts_error():
+    cost, work = StepCost(EXACT), work_of([(0, 1)])
+    for _ in range(6000):
+        cost.learn(work, 0.011)
+    steady = cost.margin
+    for _ in range(100):
+        cost.learn(work, 0.016)
+    assert steady < 1.12 < 1.4 < cost.margin
+
+
+def test_forecasts_are_made_outside_the_engines_lock_and_seldom(monkeypatch):
+    rig, locked, ends = Rig(max_queue=512, default_deadline_s=120), [], Simulator.ends
+
+    def spy(simulator):
+        if len(simulator.scheduler.groups()) > 1:
+            locked.append(rig.engine._lock.locked())
+        return ends(simulator)
+
+    monkeypatch.setattr(Simulator, "ends", spy)
+    for _ in range(100):
+        rig.submit(Job([[1]], 10))
+    assert locked == []
+    for _ in range(50):
+        refusal(rig, Job([[1]], 10, deadline_s=1))
+    assert locked == [False]

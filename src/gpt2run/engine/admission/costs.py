@@ -7,20 +7,22 @@ from operator import mul
 from gpt2run.engine.types import Backend, Draw, ModelCard, Span
 
 # A step's time is a sum over these: the step itself, which reads the weights; its sequences; its
-# prompt tokens beyond one a sequence; and the cached positions that each kind attends to.
-Work = tuple[float, float, float, float, float]
-_CONTEXT_SHARES = (3e-4, 4e-5)  # of a step, for 124M on a CPU; only a starting point
+# tokens beyond one a sequence; the cached positions that each kind attends to; its rows of logits
+# beyond one a sequence; and the rows whose log-probabilities are worked out.
+Work = tuple[float, float, float, float, float, float, float]
+# Of a step of one token, for 124M on a CPU. They are only where the learning starts.
+_STARTING_SHARES = (3e-4, 4e-5, 0.06, 0.1)
 CALIBRATION_BATCH = 8
 LEARNING_RATE = 0.05
 # A single timing counts as at most this far off, since the process may have been paused.
 MOST_SURPRISE = 3.0
-# A machine that has just become faster may well slow down again. How long that is remembered, in
-# seconds of work, and the most that it counts for:
-SLOWDOWN_MEMORY_S = 15.0
-MOST_SLOWDOWN = 1.5
+# Forecasts get a margin. It follows the worst recent error of the costs over a spell of work, and
+# what a machine that has become faster would lose by slowing down again.
+SPELL_S, ERROR_MEMORY_S = 1.0, 15.0
+FIRST_ERROR, MOST_ERROR, SPARE = 1.15, 1.6, 1.1
 
 
-def work_of(spans: Iterable[tuple[float, int]]) -> Work:
+def work_of(spans: Iterable[tuple[float, int]], logit_rows: int = 0, scored_rows: int = 0) -> Work:
     """From each sequence's position and the number of tokens that it is fed."""
     sequences = extra = context = prompt_context = 0.0
     for position, count in spans:
@@ -29,14 +31,28 @@ def work_of(spans: Iterable[tuple[float, int]]) -> Work:
         if count > 1:
             extra += count - 1
             prompt_context += (count - 1) * (position + count / 2)
-    return 1.0, sequences, extra, context, prompt_context
+    return 1.0, sequences, extra, context, prompt_context, logit_rows, scored_rows
+
+
+def work_done(spans: list[Span]) -> Work:
+    rows = [len(span.draws) + len(span.next_ids) for span in spans]
+    return work_of(
+        ((span.start, len(span.token_ids)) for span in spans),
+        sum(count - 1 for count in rows if count),
+        sum(n for n, span in zip(rows, spans, strict=True) if span.top_logprobs is not None),
+    )
 
 
 class StepCost:
     def __init__(self, seconds_each: Iterable[float]) -> None:
-        self.seconds_each = list(seconds_each)
+        self.seconds_each = [*seconds_each, 0.0, 0.0][: len(work_of([]))]
         self.fastest_s = self.predict(work_of([(0, 1)]))
-        self.slowdown = 1.0  # how much slower steps were in a recent spell than they are now
+        self._error = FIRST_ERROR
+        self._at_start_of_spell, self._spell_s, self._spell_forecast_s = self.seconds_each, 0.0, 0.0
+
+    @property
+    def margin(self) -> float:
+        return SPARE * self._error
 
     def predict(self, work: Work) -> float:
         return float(sum(map(mul, self.seconds_each, work)))
@@ -54,8 +70,16 @@ class StepCost:
             for each, share in zip(self.seconds_each, shares, strict=True)
         ]
         self.fastest_s = min(self.fastest_s, seconds)
-        slowdown = min(max(1, self.slowdown * predicted / self.predict(work)), MOST_SLOWDOWN)
-        self.slowdown = slowdown ** math.exp(-seconds / SLOWDOWN_MEMORY_S)
+        self._follow_error(work, min(seconds, MOST_SURPRISE * predicted), predicted)
+
+    def _follow_error(self, work: Work, seconds: float, predicted: float) -> None:
+        error = max(1, self._error * predicted / self.predict(work))
+        self._spell_s += seconds
+        self._spell_forecast_s += sum(map(mul, self._at_start_of_spell, work))
+        if self._spell_s >= SPELL_S:
+            error = max(error, self._spell_s / self._spell_forecast_s)
+            self._at_start_of_spell, self._spell_s, self._spell_forecast_s = self.seconds_each, 0, 0
+        self._error = min(error, MOST_ERROR) ** math.exp(-seconds / ERROR_MEMORY_S)
 
 
 def calibrate(
@@ -76,7 +100,7 @@ def calibrate(
     sequence_s = min(max((batch_s - one_s) / max(1, slots - 1), least_s), one_s - least_s)
     token_s = max((chunk_s - one_s) / max(1, chunk - 1), least_s)
     return StepCost(
-        (one_s - sequence_s, sequence_s, token_s, *(one_s * s for s in _CONTEXT_SHARES))
+        (one_s - sequence_s, sequence_s, token_s, *(one_s * s for s in _STARTING_SHARES))
     )
 
 
@@ -99,6 +123,8 @@ class Costs:
         return self._load_s.get(model.name, guess)
 
     def learn_load(self, model: ModelCard, seconds: float) -> None:
+        if self._load_s:
+            seconds = min(seconds, MOST_SURPRISE * self.load_s(model))
         self._load_s[model.name] = (seconds + self._load_s.get(model.name, seconds)) / 2
 
     def _scale(self, model: ModelCard) -> float:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from gpt2run.engine.admission.costs import Costs, work_of
-from gpt2run.engine.scheduler import Scheduler
+from gpt2run.engine.admission.costs import Costs, Work, work_of
+from gpt2run.engine.scheduler import Scheduler, Step
 from gpt2run.engine.sequence import Sequence, SequenceGroup
 
 
@@ -38,9 +38,7 @@ class Simulator:
 
         def round_s(middle: float) -> float:
             return sum(
-                self._costs.step(step[0][0].group.model).predict(
-                    work_of([(each.cached + middle * count, count) for each, count in step])
-                )
+                self._costs.step(step[0][0].group.model).predict(_work(step, middle))
                 for step in steps.values()
             )
 
@@ -59,6 +57,16 @@ class Simulator:
             residency.loaded(residency.loading)
             self.now, self._loaded_at = max(self.now, self._loaded_at), math.inf
         return [sequence for sequence, _ in fed]
+
+
+def _work(step: Step, rounds_later: float) -> Work:
+    logit_rows = scored_rows = 0
+    for each, count in step:
+        if each.job.top_logprobs is not None:
+            logit_rows += (count - 1) * each.scores_prompt
+            scored_rows += count if each.scores_prompt else 1
+    spans = [(each.cached + rounds_later * count, count) for each, count in step]
+    return work_of(spans, logit_rows, scored_rows)
 
 
 def _repeats(sequence: Sequence, count: int) -> int:

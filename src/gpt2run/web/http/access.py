@@ -1,4 +1,4 @@
-"""Who may call: bearer keys and origins, and whose rate limit a request counts against."""
+"""Who may call: bearer keys and origins, and which client a request counts as."""
 
 import hashlib
 import hmac
@@ -20,7 +20,7 @@ class Access:
         self._origins = settings.allowed_origins
 
     def check(self) -> None:
-        """Sets `g.payer`, or raises."""
+        """Sets `g.client`, or raises."""
         if request.endpoint in OPEN_ENDPOINTS:
             return
         origin = request.headers.get("Origin", "").lower()
@@ -31,15 +31,15 @@ class Access:
                 f"the origin {excerpt(origin)} is not allowed", code="origin_not_allowed"
             )
         if request.method != "OPTIONS":  # a preflight carries no key
-            g.payer = self._key_number() if self._digests else _network(request.remote_addr or "")
+            g.client = self._key_name() if self._digests else _network(request.remote_addr or "")
 
-    def _key_number(self) -> str:
+    def _key_name(self) -> str:
         scheme, _, key = request.headers.get("Authorization", "").strip().partition(" ")
         # Digests have one length, and every one is compared, so the time says nothing of a key.
         given = _digest(key.strip().encode("latin-1", "replace"))
         matches = [hmac.compare_digest(given, digest) for digest in self._digests]
         if scheme.lower() == "bearer" and any(matches):
-            return f"key {matches.index(True)}"
+            return f"key {given.hex()[:32]}"  # the same on every instance
         problem = "this API key is not valid" if key else "an API key is needed"
         error = ApiError(f"{problem}; send `Authorization: Bearer KEY`", code="invalid_api_key")
         error.headers["WWW-Authenticate"] = "Bearer"

@@ -1,11 +1,11 @@
 """Reads a request's fields from its query string and body, within limits of size and time."""
 
 import codecs
-import contextlib
 import io
 import json
 import socket
-import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -14,53 +14,58 @@ from werkzeug.formparser import FormDataParser
 
 from gpt2run.client.errors import ApiError
 from gpt2run.console.wording import excerpt
+from gpt2run.web.http import request_log
+from gpt2run.web.http.budget import give_way
 
 MOST_BODY_BYTES = 2**20
 MOST_QUERY_BYTES = 2**16
 MOST_FORM_FIELDS = 200
-BODY_TIMEOUT_S = 10.0
+MOST_VALUES = 2**18
+VALUE_BYTES = 72  # of a parsed list or number, with the pointer to it
 
 
 def client_socket() -> socket.socket | None:
     return request.environ.get("gunicorn.socket")
 
 
-def read_fields() -> dict[str, Any]:
-    """The last duplicate wins, and the body wins over the query string."""
+@contextmanager
+def read_fields() -> Iterator[dict[str, Any]]:
+    """The last duplicate wins, and the body wins over the query string.
+
+    Parsed fields can be many times their text, so they are emptied when the block ends.
+    """
     query = request.query_string
     if len(query) > MOST_QUERY_BYTES:
         raise ApiError(
             f"the query string may be at most {MOST_QUERY_BYTES} bytes; got {len(query)}",
             code="url_too_long",
         )
-    return _parse_form(query) | (_parse_body(_read_body()) if request.method == "POST" else {})
+    body = _read_body() if request.method == "POST" else b""
+    if (values := sum(map(body.count, b"[{,"))) > MOST_VALUES:
+        message = f"the body may hold at most {MOST_VALUES} commas and opening brackets"
+        raise ApiError(f"{message}; got {values}", code="body_too_large")
+    account = request_log.current().account
+    with account.holding(len(body) + VALUE_BYTES * values):
+        if account.large:
+            give_way()
+        fields = _parse_form(query) | _parse_body(body)
+        try:
+            yield fields
+        finally:
+            fields.clear()
 
 
 def _read_body() -> bytes:
     declared = request.content_length
     if (declared or 0) > MOST_BODY_BYTES:
         raise _too_large(str(declared))
-    late = threading.Event()
-
-    def stop_waiting() -> None:
-        late.set()
-        with contextlib.suppress(OSError):
-            if connection:
-                connection.shutdown(socket.SHUT_RD)
-
-    # A socket's timeout would restart with every byte. This bounds the whole read.
-    connection, timer = client_socket(), threading.Timer(BODY_TIMEOUT_S, stop_waiting)
-    timer.start()
     try:
         body: bytes = request.stream.read(MOST_BODY_BYTES + 1)
         whole = len(body) >= (declared or 0)
+    except ApiError:
+        raise
     except Exception:  # gunicorn and Werkzeug have several errors for a body that breaks off
         body, whole = b"", False
-    finally:
-        timer.cancel()
-    if late.is_set():
-        message = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
-        raise ApiError(message, code="request_timeout")
     if not whole:
         raise ApiError(f"the body broke off before its end (Content-Length: {declared})")
     if len(body) > MOST_BODY_BYTES:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flask import Response, g, request
+from werkzeug.datastructures import Headers
 
 from gpt2run.client.channel import tell
-from gpt2run.web.http.body import client_socket
+from gpt2run.web.http.budget import Account
 from gpt2run.wire import Answered
 
 log = logging.getLogger("gpt2run.request")
 
-WRITE_TIMEOUT_S = 60  # a client that has stopped reading is dropped after this
 _UNRECORDED = ("health", "ready", "metrics")
 
 
@@ -25,6 +25,7 @@ class RequestRecord:
     route: str
     method: str
     trace: dict[str, Any]
+    account: Account
     arrived_at: float = field(default_factory=time.monotonic)
     outcome: str = "ok"
     details: dict[str, Any] = field(default_factory=dict)
@@ -34,6 +35,7 @@ class RequestRecord:
         return time.monotonic() - self.arrived_at
 
     def record(self, status: int) -> None:
+        self.account.close()
         seconds = self.elapsed_s
         tell(Answered(self.route, self.outcome, seconds))
         http = {"requestMethod": self.method, "requestUrl": self.route, "status": status}
@@ -55,9 +57,8 @@ def current() -> RequestRecord:
 def begin() -> None:
     # The rule and not the URL, which is the user's text and may hold a prompt.
     route = request.url_rule.rule if request.url_rule else "unknown"
-    g.record = RequestRecord(route, request.method, trace_fields(dict(request.headers)))
-    if client := client_socket():
-        client.settimeout(WRITE_TIMEOUT_S)
+    account = getattr(request.environ["wsgi.input"], "account", None) or Account()
+    g.record = RequestRecord(route, request.method, trace_fields(request.headers), account)
 
 
 def end(response: Response) -> Response:
@@ -70,7 +71,7 @@ def end(response: Response) -> Response:
     return response
 
 
-def trace_fields(headers: Mapping[str, str]) -> dict[str, Any]:
+def trace_fields(headers: "Mapping[str, str] | Headers") -> dict[str, Any]:
     """Cloud Logging's fields, from W3C's header or Google's older one, whose span is decimal."""
     standard = r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})"
     older = r"([0-9a-fA-F]{32})(?:/([0-9]{1,20}))?(?:;o=([01]))?"

@@ -1,24 +1,30 @@
 """What the routes of both dialects share: a request's way in, and its reply's way out."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import msgspec
-from flask import Response, g, jsonify, request
+from flask import Response, g, request
 
+from gpt2run import wire
+from gpt2run.client.channel import ask
 from gpt2run.client.fields import GenerationFields
 from gpt2run.client.generation import Generation, Order
 from gpt2run.client.served_models import ServedModel, ServedModels
 from gpt2run.console.wording import excerpt
+from gpt2run.engine.types import Refused
 from gpt2run.settings import Settings
 from gpt2run.web.http import request_log
 from gpt2run.web.http.body import client_socket, read_fields
+from gpt2run.web.http.budget import SMALL_BYTES, give_way
 from gpt2run.web.http.errors import api_error
+from gpt2run.web.http.reply import compact, json_reply
 
 R = TypeVar("R", bound=GenerationFields)
 Json = dict[str, Any]
+
+MOST_SHUT_OUT = 4096
 
 
 class Exchange(Protocol):
@@ -29,44 +35,63 @@ class Exchange(Protocol):
 
     def reply(self, generation: Generation) -> Mapping[str, Any]: ...
 
-    def events(self, generation: Generation) -> Iterator[list[Json]]: ...
+    def events(self, generation: Generation) -> Iterator[Iterable[Json]]: ...
 
 
-@dataclass(frozen=True)
+ExchangeFor = Callable[[R, Mapping[str, Any], ServedModel], Exchange]
+
+
+@dataclass
 class Api:
     settings: Settings
     models: ServedModels
+    # Clients whose last request was refused as any other of theirs would have been.
+    _shut_out: set[str] = field(default_factory=set)
 
-    def serve(
-        self, kind: type[R], exchange_for: Callable[[R, Mapping[str, Any], ServedModel], Exchange]
-    ) -> Response:
+    def serve(self, kind: type[R], exchange_for: ExchangeFor[R]) -> Response:
         if request.method == "HEAD":
             return Response(mimetype="application/json")
-        this, fields = request_log.current(), read_fields()
-        asked = kind.parse(fields)
-        deadline_s = asked.deadline_ms and asked.deadline_ms / 1000
-        model = self.models.get(asked.model, client_socket(), deadline_s)
-        exchange = exchange_for(asked, fields, model)
-        job = exchange.order.job
+        this = request_log.current()
+        if g.client in self._shut_out:
+            ask(wire.Knock(g.client), wire.Accepted)
+            self._shut_out.discard(g.client)
+        with read_fields() as fields:
+            asked = kind.parse(fields)
+            deadline_s = asked.deadline_ms and asked.deadline_ms / 1000
+            model = self.models.get(asked.model, client_socket(), deadline_s)
+            exchange, stream = exchange_for(asked, fields, model), asked.stream
+        job = msgspec.structs.replace(
+            exchange.order.job,
+            model=model.card.name,
+            incremental=stream,
+            deadline_s=deadline_s,
+            elapsed_s=this.elapsed_s,
+            client=g.client,
+        )
         this.details["model"] = model.card.name
         if self.settings.log_prompts:
             this.details["prompt"] = excerpt(model.tokenizer.decode(job.prompts[0]), 200)
-        job = msgspec.structs.replace(
-            job,
-            model=model.card.name,
-            incremental=asked.stream,
-            deadline_s=deadline_s and deadline_s - this.elapsed_s,
-        )
-        generation = Generation(replace(exchange.order, job=job), client_socket(), g.payer)
-        if not asked.stream:
+        this.account.take(exchange.order.reply_bytes)
+        generation = self._submit(replace(exchange.order, job=job))
+        if not stream:
             reply = exchange.reply(generation)
             _conclude(this, generation)
-            return jsonify(reply)
+            return json_reply(reply)
         this.outcome = "client_left"  # until the stream has been written to its end
         response = Response(_stream(exchange, generation, this), mimetype="text/event-stream")
         response.headers["X-Accel-Buffering"] = "no"
         response.call_on_close(generation.close)
         return response
+
+    def _submit(self, order: Order) -> Generation:
+        try:
+            return Generation(order, client_socket())
+        except Refused as refused:
+            if len(self._shut_out) > MOST_SHUT_OUT:
+                self._shut_out.clear()
+            if refused.refusal.any_request:
+                self._shut_out.add(order.job.client)
+            raise
 
 
 def _stream(
@@ -75,8 +100,15 @@ def _stream(
     yield ""  # sends the headers, so that a client in the queue knows that it is in
     try:
         for events in exchange.events(generation):
-            if events:
-                yield "".join(map(_event, events))
+            pending = ""
+            for event in events:
+                pending += _event(event)
+                if len(pending) > SMALL_BYTES:
+                    yield pending
+                    pending = ""
+                    give_way()
+            if pending:
+                yield pending
     except Exception as error:  # a stream that merely closed would be taken for a success
         failure = api_error(error)
         this.outcome = failure.code
@@ -87,8 +119,7 @@ def _stream(
 
 
 def _event(value: Mapping[str, Any]) -> str:
-    # ASCII, since some clients split lines at U+2028 and its kin.
-    return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
+    return f"data: {compact(value)}\n\n"
 
 
 def _conclude(this: request_log.RequestRecord, generation: Generation) -> None:

@@ -2,13 +2,13 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from typing_extensions import TypedDict
 
 from gpt2run.client.errors import ApiError
-from gpt2run.client.generation import Generation, Piece, Usage
+from gpt2run.client.generation import Generation, Listed, Piece, Usage
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Score
 from gpt2run.text.continuation import Continuation
@@ -38,7 +38,7 @@ class _Head(TypedDict):
 
 
 class Completion(_Head):
-    choices: list[Choice]
+    choices: Listed[Choice]
     usage: Usage
 
 
@@ -57,15 +57,15 @@ class CompletionExchange:
         }
 
     def reply(self, generation: Generation) -> Completion:
-        choices = [self._choice(whole) for whole in generation.whole()]
+        choices = map(self._choice, generation.whole())
         return {**self._head, "choices": choices, "usage": generation.usage()}
 
-    def events(self, generation: Generation) -> Iterator[list[Json]]:
+    def events(self, generation: Generation) -> Iterator[Iterable[Json]]:
         options = self._asked.stream_options
         for pieces in generation:
             usage = generation.usage() if options.continuous_usage_stats else None
             tail = {"usage": usage} if usage or options.include_usage else {}
-            yield [{**self._head, "choices": [self._choice(piece)], **tail} for piece in pieces]
+            yield ({**self._head, "choices": [self._choice(piece)], **tail} for piece in pieces)
         if options.include_usage:
             yield [{**self._head, "choices": [], "usage": generation.usage()}]
 

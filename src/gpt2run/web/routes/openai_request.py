@@ -93,6 +93,9 @@ def order_of(
     require_known_ids("logit_bias", list(asked.logit_bias), card.n_vocab)
     by_template = template.length if "max_tokens" not in asked.model_fields_set else None
     max_tokens = model.capped(by_template or asked.max_tokens)
+    if asked.min_tokens > (most := by_template or asked.max_tokens):
+        message = f"min_tokens: may be at most max_tokens ({most}); got {asked.min_tokens}"
+        raise ApiError(message, "min_tokens")
     longest = max(map(len, prompts))
     if longest + max_tokens > card.n_ctx:
         raise ApiError(
@@ -129,10 +132,11 @@ def order_of(
     stops = [stop for stop in (*asked.stop, template.end) if stop]
     # Ids are decoded last, so that refusing too many of them is quick.
     starts = [
-        EchoedPrompt(ids, model.tokenizer.decode(ids) if text is None else text)
+        EchoedPrompt(ids, text if text is not None else model.tokenizer.decode(ids))
         for ids, text in given
     ]
-    return Order(model, job, stops, template.cut), starts
+    echoed = max(len(start.shown) for start in starts) * asked.echo
+    return Order(model, job, stops, template.cut, echoed), starts
 
 
 def require_known_ids(param: str, token_ids: list[int], n_vocab: int) -> None:
@@ -150,11 +154,6 @@ def _refuse_the_unsupported(asked: CompletionRequest, model: ServedModel) -> Non
             (asked.best_of or 1) > asked.n,
             "best_of",
             f"may be at most n ({asked.n}); got {asked.best_of}",
-        ),
-        (
-            asked.min_tokens > asked.max_tokens,
-            "min_tokens",
-            f"may be at most max_tokens ({asked.max_tokens}); got {asked.min_tokens}",
         ),
         (
             model.template and asked.echo and asked.logprobs is not None,
