@@ -19,7 +19,6 @@ from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
 from gpt2run.models.bundle.tensors import as_checkpoint
 from gpt2run.models.bundle.writer import require_replaceable, write_bundle, write_manifest
 from gpt2run.models.cache import Conversion
-from gpt2run.models.filenames import BUNDLE_FILES
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.memory import MemoryBudget, conversion_bytes
 from gpt2run.models.precision import Precision, choose_precision, warn_of_harm
@@ -46,7 +45,7 @@ def prepare(source: str, out: Path, settings: "Settings", gpu: bool = False) -> 
             label, model = model.manifest.source, as_checkpoint(model)
         else:
             model.require_precision(settings.precision)
-            for name in BUNDLE_FILES:
+            for name in model.manifest.file_names:
                 shutil.copyfile(model.folder / name, stage / name)
             return model.manifest
         try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpt2run.models.reading import read_model
 from gpt2run.models.sources import resolve
-from gpt2run.text.vocabulary import Vocabulary
+from gpt2run.text.vocabulary import AddedToken, Vocabulary
 from tests.support.models import MERGES, TOKENS, random_weights, tiny_shape, write_json
 
 SHAPE = tiny_shape()
@@ -25,7 +25,10 @@ def read(source):
 
 def assert_is_the_model(source, weights=WEIGHTS):
     checkpoint = read(source)
-    assert (checkpoint.shape, checkpoint.vocabulary) == (SHAPE, Vocabulary(TOKENS, MERGES))
+    assert checkpoint.shape == SHAPE
+    is_run = not checkpoint.label.endswith((".safetensors", ".bin", ".json", ".pt"))
+    added = [] if is_run else [AddedToken(SHAPE.end_id, TOKENS[-1])]
+    assert checkpoint.vocabulary == Vocabulary(TOKENS, MERGES, added)
     for name, value in weights.items():
         assert np.array_equal(checkpoint.read(name), value.astype(np.float32)), name
     return checkpoint

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from gpt2run.models.formats.tokenizer_files import read_vocabulary
 from gpt2run.text.tokenizer import Tokenizer
+from gpt2run.text.vocabulary import BYTE_OF_CHARACTER, Vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -33,3 +34,9 @@ def test_the_pair_of_files_gives_the_same_vocabulary_as_tokenizer_json(real_mode
     (tmp_path / "encoder.json").symlink_to(real_model / "vocab.json")
     (tmp_path / "vocab.bpe").symlink_to(real_model / "merges.txt")
     assert read_vocabulary(tmp_path, 50257) == read_vocabulary(real_model, 50257)
+
+
+def test_a_tokens_bytes_follow_gpt2s_spelling_unless_it_is_not_spelt_so():
+    small = Tokenizer(Vocabulary([*BYTE_OF_CHARACTER, "<é nd>", "日本"], []))
+    assert b"".join(map(small.token_bytes, range(256))) == bytes(BYTE_OF_CHARACTER.values())
+    assert small.decode([256, 257, 999]) == "<é nd>日本"

@@ -7,9 +7,12 @@ from pathlib import Path
 
 from gpt2run.errors import UserError
 from gpt2run.models.bundle.reader import Bundle
-from gpt2run.models.filenames import step_of
+from gpt2run.models.filenames import AITEXTGEN_FILES, step_of
 from gpt2run.models.precision import Precision, Wanted, choose_precision
-from gpt2run.models.sources.local import visible
+from gpt2run.models.sources.local import adapter_base, visible
+
+# Raise this whenever the same files convert to another result, so that an upgrade converts again.
+CONVERTER_VERSION = 2
 
 
 class Conversion:
@@ -17,7 +20,7 @@ class Conversion:
 
     def __init__(self, folder: Path, source: Path, precision: Precision) -> None:
         self._key = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
-        self._version = f"{self._key}-{_stamp(source)}"
+        self._version = f"{self._key}-v{CONVERTER_VERSION}-{_stamp(source)}"
         self._precision = precision
         self.path = folder / f"{self._version}-{precision}"
 
@@ -41,9 +44,13 @@ class Conversion:
 
 
 def _stamp(path: Path) -> str:
-    """Changes whenever the source's files do."""
+    """Changes whenever the source's files do, or those outside its folder that it is read with."""
     folder = path if path.is_dir() else path.parent
     files = visible(folder) if path.is_dir() or step_of(path.name) else [path]
+    if path.is_dir():
+        files += [path.absolute().parent / name for name in AITEXTGEN_FILES]
+        if isinstance(base := adapter_base(path), Path):
+            files += visible(base)
     states = [(f.name, f.stat()) for f in files if f.is_file()]
     facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

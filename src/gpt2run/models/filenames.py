@@ -2,19 +2,28 @@
 
 import re
 
-# A bundle's. Its vocabulary is also in runs whose tokenizer needs more than a pair of files.
+# Every bundle's. Its vocabulary is also in runs whose tokenizer needs more than a pair of files.
 MANIFEST, WEIGHTS, VOCABULARY = BUNDLE_FILES = (
     "gpt2run-bundle.json",
     "weights.bin",
     "vocabulary.json",
 )
-# A transformers export's, in order of preference.
+NANOGPT_FILE = "ckpt.pt"
+# A transformers export's and nanoGPT's, in order of preference.
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    NANOGPT_FILE,
 )
+# A PEFT adapter's.
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Any of these holds a tokenizer's tokens.
+TOKEN_FILES = (VOCABULARY, "tokenizer.json", "encoder.json", "vocab.json")
+# aitextgen saves these in the working folder, and the weights in trained_model/ below it.
+AITEXTGEN_FILES = ("aitextgen.tokenizer.json", "aitextgen-vocab.json", "aitextgen-merges.txt")
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _STEP_PART = re.compile(r"(?!\._)(.+)\.(index|data-\d{5}-of-\d{5})")
 
@@ -26,7 +35,7 @@ def step_of(name: str) -> str | None:
 
 
 def marks_a_model(name: str) -> bool:
-    return name in (MANIFEST, *WEIGHT_FILES) or bool(step_of(name))
+    return name in (MANIFEST, *WEIGHT_FILES, *ADAPTER_FILES) or bool(step_of(name))
 
 
 def is_archive(name: str) -> bool:

@@ -2,57 +2,80 @@
 
 from collections.abc import Iterable
 
+import msgspec
 import tokenizers
 
 from gpt2run.text.vocabulary import BYTE_OF_CHARACTER, Vocabulary
 
 # GPT-2 splits text into these pieces, and merges only inside one.
-_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+# From GPT-2's spelling to Latin-1. A character that spells no byte stays outside Latin-1.
+_TO_LATIN_1 = dict.fromkeys(range(256), 0xFFFD) | {
+    ord(character): byte for character, byte in BYTE_OF_CHARACTER.items()
+}
 
 
 class Tokenizer:
-    """`<|endoftext|>` in a prompt is ordinary text, as it is to gpt-2-simple."""
+    """Gives the ids that the model's own tool gives.
+
+    So `<|endoftext|>` is one token to a transformers export, and text to a gpt-2-simple run.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         tokenizers.set_max_threads(1)  # the cores belong to the model
-        ids = {token: id for id, token in enumerate(vocabulary.tokens) if token}
-        model = tokenizers.models.BPE(ids, vocabulary.merges, byte_level=True)
-        recipe = tokenizers.Tokenizer(model)
-        recipe.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_PIECES))
-        if vocabulary.normalisers:
-            recipe.normalizer = tokenizers.normalizers.Sequence(
-                [getattr(tokenizers.normalizers, name)() for name in vocabulary.normalisers]
-            )
-        recipe.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    token.text,
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    single_word=token.single_word,
-                    normalized=False,
-                )
-                for token in vocabulary.added
-            ]
-        )
-        self._compiled = recipe.compile()
+        self._compiled = _recipe(vocabulary).compile()
         self._tokens = vocabulary.tokens
         self._added = {token.id: token.text.encode() for token in vocabulary.added}
-        self._add_prefix_space = vocabulary.add_prefix_space
+        self._add_prefix_space = vocabulary.add_prefix_space and not vocabulary.pipeline
+        self.leading_ids = tuple(vocabulary.leading_ids)
+        self.trailing_ids = tuple(vocabulary.trailing_ids)
+        self.end_strings: tuple[str, ...] = vocabulary.end_strings
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Pass false for a part of a prompt, to leave out `leading_ids` and `trailing_ids`."""
         if self._add_prefix_space and text and not text.startswith(" "):
             text = " " + text
-        return list(self._compiled.encode(text, add_special_tokens=False).ids)
+        ids = self._compiled.encode(text, add_special_tokens=False).ids
+        return [*self.leading_ids, *ids, *self.trailing_ids] if add_special_tokens else list(ids)
 
     def token_bytes(self, id: int) -> bytes:
         if id in self._added:
             return self._added[id]
         spelling = self._tokens[id] if id < len(self._tokens) else ""
         try:
-            return bytes([BYTE_OF_CHARACTER[character] for character in spelling])
-        except KeyError:
+            return spelling.translate(_TO_LATIN_1).encode("latin-1")
+        except UnicodeEncodeError:
             return spelling.encode()
 
     def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        ids = list(ids)
+        known = {id: self.token_bytes(id) for id in set(ids)}
+        return b"".join(map(known.__getitem__, ids)).decode(errors="replace")
+
+
+def _recipe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    ids = {token: id for id, token in enumerate(vocabulary.tokens) if token}
+    if pipeline := vocabulary.pipeline:
+        described = pipeline["model"] | {"vocab": ids, "merges": vocabulary.merges}
+        whole = msgspec.json.encode(pipeline | {"model": described})
+        return tokenizers.Tokenizer.from_str(whole.decode())
+    recipe = tokenizers.Tokenizer(tokenizers.models.BPE(ids, vocabulary.merges, byte_level=True))
+    recipe.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PIECES))
+    if vocabulary.normalisers:
+        recipe.normalizer = tokenizers.normalizers.Sequence(
+            [getattr(tokenizers.normalizers, name)() for name in vocabulary.normalisers]
+        )
+    recipe.add_tokens(
+        [
+            tokenizers.AddedToken(
+                token.text,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                single_word=token.single_word,
+                normalized=False,
+            )
+            for token in vocabulary.added
+        ]
+    )
+    return recipe

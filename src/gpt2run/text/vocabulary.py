@@ -1,6 +1,6 @@
 """A byte-level BPE vocabulary, in the form that bundles store."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -32,3 +32,28 @@ class Vocabulary(Struct, frozen=True):
     added: list[AddedToken] = []
     normalisers: list[Normaliser] = []
     add_prefix_space: bool = False
+    # The rest came with version 2 of the bundle format.
+    # A tokenizer.json without its tokens and merges, if it splits text otherwise than GPT-2's.
+    # It then takes the place of `normalisers` and `add_prefix_space`.
+    pipeline: dict[str, Any] | None = None
+    leading_ids: list[int] = []  # what the model's tool puts before every text
+    trailing_ids: list[int] = []  # and after it
+    more_end_ids: list[int] = []  # these end a text, as the shape's `end_id` does
+    stop_strings: list[str] = []  # as the model declares them
+
+    @property
+    def end_strings(self) -> tuple[str, ...]:
+        """A model that was given its end marker as ordinary text also writes it so."""
+        whole = any(token.text == END_OF_TEXT for token in self.added)
+        spelt = not whole and END_OF_TEXT in reversed(self.tokens)
+        return (*self.stop_strings, *[END_OF_TEXT] * spelt)
+
+    def identity(self) -> dict[str, Any]:
+        """What a fingerprint covers. This may never change, or every fingerprint would."""
+        return {
+            "tokens": self.tokens,
+            "merges": self.merges,
+            "added": [token for token in self.added if token.text != END_OF_TEXT],
+            "normalisers": self.normalisers,
+            "add_prefix_space": self.add_prefix_space,
+        }

@@ -1,5 +1,6 @@
 """Writes any checkpoint as the folder that gpt-2-simple starts from."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from gpt2run.errors import UserError
 from gpt2run.host.tensorflow_import import tf
 from gpt2run.models.filenames import VOCABULARY
 from gpt2run.models.formats.stored import Checkpoint
-from gpt2run.text.vocabulary import END_OF_TEXT
+from gpt2run.text.vocabulary import END_OF_TEXT, Vocabulary
 
 
 def require_trainable(checkpoint: Checkpoint) -> None:
@@ -21,6 +22,22 @@ def require_trainable(checkpoint: Checkpoint) -> None:
     ):
         if differs:
             raise UserError(f"gpt-2-simple cannot train this model, which has {feature}")
+
+
+def as_run(checkpoint: Checkpoint) -> Checkpoint:
+    """gpt-2-simple spells the end marker out and adds no ids to a text, so the run does too."""
+    vocabulary = checkpoint.vocabulary
+    if pipeline := vocabulary.pipeline:
+        kept = [token for token in pipeline["added_tokens"] if token["content"] != END_OF_TEXT]
+        pipeline = pipeline | {"added_tokens": kept}
+    vocabulary = msgspec.structs.replace(
+        vocabulary,
+        added=[token for token in vocabulary.added if token.text != END_OF_TEXT],
+        pipeline=pipeline,
+        leading_ids=[],
+        trailing_ids=[],
+    )
+    return dataclasses.replace(checkpoint, vocabulary=vocabulary)
 
 
 def write_description(checkpoint: Checkpoint, folder: Path) -> None:
@@ -35,10 +52,8 @@ def write_description(checkpoint: Checkpoint, folder: Path) -> None:
     (folder / "encoder.json").write_text(json.dumps(ids))
     merges = "".join(f"{left} {right}\n" for left, right in vocabulary.merges)
     (folder / "vocab.bpe").write_text(f"#version: 0.2\n{merges}", encoding="utf-8")
-    if vocabulary.added or vocabulary.normalisers or vocabulary.add_prefix_space:
-        (folder / VOCABULARY).write_bytes(
-            msgspec.json.encode(vocabulary)
-        )  # those two cannot say so
+    if vocabulary != Vocabulary(vocabulary.tokens, vocabulary.merges):  # more than those two say
+        (folder / VOCABULARY).write_bytes(msgspec.json.encode(vocabulary))
 
 
 def write_weights(checkpoint: Checkpoint, prefix: Path) -> None:

@@ -52,7 +52,7 @@ def finetune(text: str, source: str, out: Path, training: Training, cache_dir: P
         start = str(out) if resuming else source
         with scratch_folder(cache_dir) as scratch:
             model = read_model(resolve.fetch(start, scratch), scratch)
-            checkpoint = _as_checkpoint(model)
+            checkpoint = base.as_run(_as_checkpoint(model))
             base.require_trainable(checkpoint)
             done = _steps_done(checkpoint) if resuming else 0
             if done >= training.steps:

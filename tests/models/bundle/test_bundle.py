@@ -15,9 +15,11 @@ from gpt2run.models import precision
 from gpt2run.models.bundle.quantise import dequantise, quantise
 from gpt2run.models.bundle.reader import Bundle
 from gpt2run.models.bundle.tensors import read_tensor
+from gpt2run.models.bundle.writer import add_file
 from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
 from gpt2run.prepare import prepare
 from gpt2run.settings import load_settings
+from gpt2run.text.tokenizer import Tokenizer
 from tests.support.backends import KERNELS, all_logits, backend_for, fetched
 from tests.support.checkpoints import SHAPE, edit_json
 from tests.support.damage import damaged_json
@@ -131,8 +133,8 @@ def test_damage_is_found_before_serving(bundle, name):
 
 
 def test_a_later_format_asks_for_an_upgrade(bundle):
-    edit_json(bundle / MANIFEST, version=2)
-    with pytest.raises(UserError, match=r"version 2.*Upgrade"):
+    edit_json(bundle / MANIFEST, version=3)
+    with pytest.raises(UserError, match=r"version 3.*Upgrade"):
         Bundle(bundle)
 
 
@@ -198,3 +200,42 @@ def test_weights_past_float16_or_a_folder_that_cannot_be_written_are_named(tiny_
         make(write_transformers(tmp_path / "large", SHAPE, weights), tmp_path / "out", "float16")
     with pytest.raises(UserError, match="cannot write /dev/null/out"):
         make(tiny_model, Path("/dev/null/out"))
+
+
+def test_a_stored_bundle_of_format_1_keeps_its_encoding_and_fingerprint(tmp_path):
+    stored = Bundle(STORED / "v1-float32")
+    assert stored.end_ids == (stored.shape.end_id,)
+    assert make(stored.folder, tmp_path, "float16").fingerprint == stored.manifest.fingerprint
+    for opened in (stored, Bundle(tmp_path)):
+        assert len(Tokenizer(opened.vocabulary).encode("<|endoftext|>")) == 13
+
+
+def test_further_files_are_checked_and_travel_with_the_bundle(tiny_model, tmp_path):
+    folder = tmp_path / "first"
+    manifest = add_file(folder, make(tiny_model, folder, "float32"), "notes.txt", b"mine")
+    manifest = add_file(folder, manifest, "empty", b"")
+    for name in ("../outside", WEIGHTS):
+        with pytest.raises(UserError, match="cannot hold"):
+            add_file(folder, manifest, name, b"")
+    archive = shutil.make_archive(tmp_path / "packed", "zip", folder)
+    for source, wanted in ((folder, "auto"), (archive, "auto"), (folder, "float16")):
+        make(source, tmp_path / "copy", wanted)
+        copy = Bundle(tmp_path / "copy")
+        assert [*map(copy.listed, ("notes.txt", "empty", "other"))] == [b"mine", b"", None]
+    (folder / "notes.txt").write_bytes(b"ours")
+    with pytest.raises(UserError, match=r"notes\.txt: expected CRC32C"):
+        Bundle(folder)
+    edit_json(folder / MANIFEST, files={"../outside": {"bytes": 0, "crc32c": "00000000"}})
+    with pytest.raises(UserError, match="expected a bundle's manifest"):
+        Bundle(folder)
+
+
+def test_weights_changed_in_place_are_noticed_and_replaced_ones_do_no_harm(bundle, original):
+    replaced = Bundle(bundle)
+    make(original, bundle)
+    changed = Bundle(bundle)
+    changed.require_unchanged()
+    os.truncate(bundle / WEIGHTS, 10)
+    replaced.require_unchanged()
+    with pytest.raises(UserError, match=r"weights\.bin was changed in place.*new folder"):
+        changed.require_unchanged()

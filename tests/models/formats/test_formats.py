@@ -198,7 +198,7 @@ def test_aitextgens_tokenizer_with_an_added_token_as_the_end(tmp_path):
     assert checkpoint.shape == shape
     ours = Tokenizer(checkpoint.vocabulary)
     assert ours.encode("THE<é nd>") == [ids["Ġthe"], len(TOKENS)]
-    assert ours.decode(ours.encode("a<é nd><pad>")) == " a<é nd><pad>"
+    assert ours.decode(ours.encode("a<é nd><pad>")) == " a<é nd> <pad>"
 
 
 def test_a_default_end_token_outside_a_custom_vocabulary_gives_way(export):

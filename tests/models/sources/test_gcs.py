@@ -10,6 +10,8 @@ from gcp_storage_emulator.server import create_server
 
 from gpt2run.backend.native.build import build_ops
 from gpt2run.errors import UserError
+from gpt2run.models.bundle.reader import Bundle
+from gpt2run.models.bundle.writer import add_file
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.memory import MemoryBudget
 from gpt2run.models.sources import bucket, gcs
@@ -305,3 +307,31 @@ def test_on_cloud_run_a_download_must_fit_the_memory(storage, monkeypatch):
     monkeypatch.setenv("K_SERVICE", "gpt2")
     with pytest.raises(UserError, match=r"files live in memory, so gs://models/run1\.tar needs"):
         fetched(model=ARCHIVE, memory_limit=MemoryBudget.on_host(0).limit_for(1000))
+
+
+def test_a_bundles_further_files_come_with_it(storage, download, tiny_model, tmp_path):
+    folder = tmp_path / "bundle"
+    manifest = prepare(str(tiny_model), folder, load_settings(precision="float32"))
+    add_file(folder, manifest, "notes.txt", b"mine")
+    storage.put_folder("bundle", folder)
+    assert Bundle(download("gs://models/bundle")).listed("notes.txt") == b"mine"
+
+
+@pytest.mark.parametrize(
+    "needed",
+    [
+        ["adapter_config.json", "adapter_model.safetensors"],
+        ["adapter_config.json", "adapter_model.bin", "model.safetensors"],
+        ["ckpt.pt"],
+    ],
+)
+def test_adapters_and_nanogpts_file_come(storage, download, needed):
+    for name in (*needed, "optimizer.pt"):
+        storage.put(f"run/{name}", b"x")
+    assert names(download("gs://models/run")) == set(needed)
+
+
+def test_aitextgens_tokenizer_comes_from_the_folder_above(storage, download):
+    storage.put("work/trained_model/pytorch_model.bin", b"x")
+    storage.put("work/aitextgen.tokenizer.json", b"x")
+    assert "aitextgen.tokenizer.json" in names(download("gs://models/work").parent)

@@ -1,7 +1,9 @@
 """A bundle: a model that is ready to be mapped into memory. docs/bundles.md gives the format."""
 
 import ctypes
+import json
 import mmap
+import os
 import shlex
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +14,16 @@ import msgspec
 
 from gpt2run.errors import UserError
 from gpt2run.models.bundle.layout import layout, logical_tensors, weights_bytes
-from gpt2run.models.filenames import MANIFEST, VOCABULARY, WEIGHTS
+from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
 from gpt2run.models.files import broken, read_json
 from gpt2run.models.precision import Precision, Wanted
 from gpt2run.models.shape import Shape
 from gpt2run.text.vocabulary import Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+FILE_NAME = r"^\w[\w. -]{0,200}\Z"
+_FileName = Annotated[str, msgspec.Meta(pattern=FILE_NAME)]
 
 
 class Checksum(msgspec.Struct, frozen=True):
@@ -27,7 +32,7 @@ class Checksum(msgspec.Struct, frozen=True):
 
 
 class BundleManifest(msgspec.Struct, frozen=True, kw_only=True):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     precision: Precision
     shape: Shape
     source: str  # for people to read
@@ -35,10 +40,35 @@ class BundleManifest(msgspec.Struct, frozen=True, kw_only=True):
     kl: float | None = None  # of int8 from float32, if it was measured
     weights: Checksum
     vocabulary: Checksum
+    more_end_ids: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()  # as in the vocabulary
+    files: dict[_FileName, Checksum] = {}  # the further files, which a reader need not know
+
+    def __post_init__(self) -> None:
+        if any(id >= self.shape.n_vocab for id in self.more_end_ids):
+            raise ValueError(f"an end token is not among {self.shape.n_vocab} tokens")
+        if not self.files.keys().isdisjoint(BUNDLE_FILES):
+            raise ValueError("a further file has the name of one that every bundle has")
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return (self.shape.end_id, *self.more_end_ids)
+
+    @property
+    def file_names(self) -> tuple[str, ...]:
+        return (*BUNDLE_FILES, *self.files)
 
 
 def is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
+
+
+def names_listed_in(manifest_json: bytes) -> tuple[str, ...]:
+    """The files of a bundle of any version, as far as a manifest that may be damaged shows them."""
+    try:
+        further = msgspec.convert(json.loads(manifest_json)["files"], dict[_FileName, object])
+    except (ValueError, RecursionError, KeyError, TypeError, msgspec.ValidationError):
+        further = {}
+    return tuple(dict.fromkeys((*BUNDLE_FILES, *further)))
 
 
 def checksum(path: Path) -> Checksum:
@@ -78,9 +108,14 @@ class Bundle:
         self.shape, self.precision = self.manifest.shape, self.manifest.precision
         self.places = layout(self.shape, self.precision)
         self.tensors = logical_tensors(self.shape, self.precision)
-        _verify(folder / WEIGHTS, self.manifest.weights)
+        self.end_ids: tuple[int, ...] = self.manifest.end_ids
+        self._verified = _verify(folder / WEIGHTS, self.manifest.weights)
         _verify(folder / VOCABULARY, self.manifest.vocabulary)
         self.vocabulary_json = (folder / VOCABULARY).read_bytes()
+        self._further: dict[str, memoryview] = {}
+        for name, expected in self.manifest.files.items():
+            _verify(folder / name, expected)
+            self._further[name] = _map(folder / name) if expected.bytes else memoryview(b"")
         self.file = (folder / WEIGHTS).open("rb")
         # Nothing writes to it, but ctypes gives the address only of what may be written.
         self.memory = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -88,6 +123,19 @@ class Bundle:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return msgspec.json.decode(self.vocabulary_json, type=Vocabulary)
+
+    def listed(self, name: str) -> memoryview | None:
+        """The checked and mapped contents of a further file, if the manifest lists it."""
+        return self._further.get(name)
+
+    def require_unchanged(self) -> None:
+        """Writing into the mapped file changes the model. Replacing or removing it does not."""
+        now, then = os.fstat(self.file.fileno()), self._verified
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise UserError(
+                f"{self.folder / WEIGHTS} was changed in place under a running server. Write the "
+                "new bundle to a new folder, and restart the server on that one."
+            )
 
     def address(self, name: str) -> int:
         """Of an array in the mapping, for the native ops."""
@@ -109,9 +157,16 @@ class Bundle:
         self.memory.madvise(mmap.MADV_DONTNEED)
 
 
-def _verify(path: Path, expected: Checksum) -> None:
+def _map(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def _verify(path: Path, expected: Checksum) -> os.stat_result:
+    """Gives the file's state from before it was read."""
     try:
-        size = path.stat().st_size
+        state = path.stat()
+        size = state.st_size
         if size != expected.bytes:
             raise broken(path, f"{expected.bytes:,} bytes", f"{size:,}; copy the bundle again")
         found = checksum(path)
@@ -119,3 +174,4 @@ def _verify(path: Path, expected: Checksum) -> None:
         raise UserError(f"{path}: the bundle needs this file, but: {error.strerror}") from None
     if found != expected:
         raise broken(path, f"CRC32C {expected.crc32c}", f"{found.crc32c}; copy the bundle again")
+    return state

@@ -25,7 +25,8 @@ def as_checkpoint(bundle: Bundle) -> Checkpoint:
     def read(name: str) -> Floats:
         return np.array(read_tensor(bundle, name), np.float32)
 
-    return Checkpoint(bundle.shape, bundle.vocabulary, read, bundle.manifest.source)
+    files = {name: bytes(bundle.listed(name) or b"") for name in bundle.manifest.files}
+    return Checkpoint(bundle.shape, bundle.vocabulary, read, bundle.manifest.source, files)
 
 
 def _view(bundle: Bundle, name: str) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +14,13 @@ from gpt2run.console.progress import progress
 from gpt2run.errors import UserError
 from gpt2run.models.bundle.layout import Place, layout, weights_bytes
 from gpt2run.models.bundle.quantise import balance_head, quantise
-from gpt2run.models.bundle.reader import BundleManifest, checksum, is_bundle
+from gpt2run.models.bundle.reader import (
+    FILE_NAME,
+    BundleManifest,
+    checksum,
+    is_bundle,
+    names_listed_in,
+)
 from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.precision import Precision
@@ -25,7 +32,7 @@ def require_replaceable(out: Path) -> None:
     if not out.exists():
         return
     if out.is_dir():
-        own = BUNDLE_FILES if is_bundle(out) else ()
+        own = names_listed_in((out / MANIFEST).read_bytes()) if is_bundle(out) else ()
         others = sorted(f.name for f in out.iterdir() if f.name not in (*own, ".DS_Store"))
         if not others:
             return
@@ -43,7 +50,8 @@ def write_bundle(
     shape = checkpoint.shape
     places = layout(shape, precision)
     vocabulary = msgspec.json.encode(checkpoint.vocabulary)
-    fingerprint = hashlib.sha256(msgspec.json.encode(shape) + vocabulary)
+    identity = msgspec.json.encode(checkpoint.vocabulary.identity())
+    fingerprint = hashlib.sha256(msgspec.json.encode(shape) + identity)
     with (
         (folder / WEIGHTS).open("wb") as file,
         progress(f"Converting to {precision}", shape.parameters) as advance,
@@ -62,13 +70,33 @@ def write_bundle(
         _sync(file)
     _write_file(folder / VOCABULARY, vocabulary)
     manifest = BundleManifest(
+        version=2,
         precision=precision,
         shape=shape,
         source=source.encode(errors="replace").decode(),
         fingerprint=fingerprint.hexdigest(),
         weights=checksum(folder / WEIGHTS),
         vocabulary=checksum(folder / VOCABULARY),
+        more_end_ids=tuple(checkpoint.vocabulary.more_end_ids),
     )
+    write_manifest(folder, manifest)
+    for name, data in checkpoint.files.items():
+        manifest = add_file(folder, manifest, name, data)
+    return manifest
+
+
+def add_file(
+    folder: Path, manifest: BundleManifest, name: str, data: bytes | memoryview
+) -> BundleManifest:
+    """Writes a further file into a bundle that is being made, and lists it in its manifest."""
+    if name in BUNDLE_FILES or not re.match(FILE_NAME, name):
+        raise UserError(
+            f"a bundle cannot hold a further file named {name!r}; use letters, digits, dots and "
+            "hyphens, and a name that the bundle does not use itself"
+        )
+    _write_file(folder / name, data)
+    files = manifest.files | {name: checksum(folder / name)}
+    manifest = msgspec.structs.replace(manifest, version=2, files=files)
     write_manifest(folder, manifest)
     return manifest
 
@@ -89,7 +117,7 @@ def _write_tensor(file: IO[bytes], places: dict[str, Place], name: str, tensor: 
         file.write(np.ascontiguousarray(array, places[each].dtype).data)
 
 
-def _write_file(path: Path, data: bytes) -> None:
+def _write_file(path: Path, data: bytes | memoryview) -> None:
     with path.open("wb") as file:
         file.write(data)
         _sync(file)

@@ -9,33 +9,44 @@ import numpy as np
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.filenames import WEIGHT_FILES, step_of
+from gpt2run.models.filenames import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    AITEXTGEN_FILES,
+    NANOGPT_FILE,
+    WEIGHT_FILES,
+    step_of,
+)
 from gpt2run.models.formats.config import read_shape
+from gpt2run.models.formats.end_tokens import with_declared_ends
+from gpt2run.models.formats.lora import read_adapted
+from gpt2run.models.formats.nanogpt import read_nanogpt
 from gpt2run.models.formats.stored import Checkpoint, StoredModel
 from gpt2run.models.formats.tf_checkpoint import read_tf_checkpoint
 from gpt2run.models.formats.tokenizer_files import find_end_id, read_vocabulary
-from gpt2run.models.formats.transformers_export import read_transformers_export
-from gpt2run.models.shape import Floats
+from gpt2run.models.formats.transformers_export import query_scale, read_transformers_export
+from gpt2run.models.shape import Floats, Shape
 from gpt2run.models.sources import hub
 from gpt2run.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 GPT2_VOCABULARY_SIZE = 50257
+NANOGPT_VOCABULARY_SIZE = 50304  # GPT-2's, padded to a multiple of 64
 
 
 def open_checkpoint(path: Path, scratch: Path) -> Checkpoint:
     """`path` is a folder that holds one model, or a file of the step that is wanted."""
     folder, step = (path, None) if path.is_dir() else (path.parent, step_of(path.name))
-    if not step and any((folder / name).exists() for name in WEIGHT_FILES):
-        stored = read_transformers_export(folder)
-    else:
-        stored = read_tf_checkpoint(folder, scratch, step)
+    stored = _read_stored(folder, step, scratch)
     sizes = _sizes(stored, folder)
     shape = read_shape(stored.config, str(stored.config_file), sizes | {"tied": _tied(stored)})
-    vocabulary = read_vocabulary(folder, shape.n_vocab) or _gpt2_vocabulary(folder, sizes)
-    end_id = find_end_id(folder, vocabulary, stored.config.get("eos_token_id"))
+    _refuse_unused(stored, shape)
+    vocabulary, tokenizer_folder = _find_vocabulary(stored, folder, shape.n_vocab)
+    end_id = find_end_id(tokenizer_folder, vocabulary, stored.config.get("eos_token_id"))
     shape = msgspec.structs.replace(shape, end_id=end_id)
+    if stored.folders:
+        vocabulary = with_declared_ends(vocabulary, end_id, stored, tokenizer_folder)
 
     expected = shape.tensors()
     for name, dimensions in expected.items():
@@ -52,6 +63,10 @@ def open_checkpoint(path: Path, scratch: Path) -> Checkpoint:
         if "float" not in values.dtype.name:
             raise UserError(f"{tensor.file}: expected floats in {name}, found {values.dtype.name}")
         floats = np.ascontiguousarray(values, np.float32).reshape(expected[name])
+        if attention := re.fullmatch(r"h(\d+)/attn/c_attn/[wb]", name):
+            scale = query_scale(stored.config, int(attention[1]), shape.head_size)
+            if scale != 1:  # the queries are the first third of the outputs
+                floats = floats * np.repeat(np.array([scale, 1, 1], np.float32), shape.n_embd)
         if not np.isfinite([floats.min(), floats.max()]).all():
             raise UserError(
                 f"{tensor.file}: expected finite weights, found NaN or infinity in {name}. "
@@ -60,6 +75,17 @@ def open_checkpoint(path: Path, scratch: Path) -> Checkpoint:
         return floats
 
     return Checkpoint(shape, vocabulary, read, stored.label)
+
+
+def _read_stored(folder: Path, step: str | None, scratch: Path) -> StoredModel:
+    if not step and any((folder / name).exists() for name in (ADAPTER_CONFIG, *ADAPTER_FILES)):
+        return read_adapted(folder)
+    weights = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if step or not weights:
+        return read_tf_checkpoint(folder, scratch, step)
+    if weights == NANOGPT_FILE:
+        return read_nanogpt(folder / weights)
+    return read_transformers_export(folder)
 
 
 def _dimensions(stored: StoredModel, folder: Path, name: str, rank: int) -> tuple[int, ...]:
@@ -89,16 +115,41 @@ def _tied(stored: StoredModel) -> bool:
     output = stored.tensors.get("lm_head")
     if output is None:
         return stored.config.get("tie_word_embeddings") is not False
-    return np.array_equal(output.load(), stored.tensors["wte"].load())
+    embedding = stored.tensors["wte"]
+    return output is embedding or np.array_equal(output.load(), embedding.load())
 
 
-def _gpt2_vocabulary(folder: Path, sizes: dict[str, int]) -> Vocabulary:
-    if sizes["n_vocab"] != GPT2_VOCABULARY_SIZE:
+def _refuse_unused(stored: StoredModel, shape: Shape) -> None:
+    if unused := sorted(stored.tensors.keys() - {*shape.tensors(), "lm_head"}):
+        more = f" and {len(unused) - 1} more" if unused[1:] else ""
+        raise UserError(
+            f"{stored.tensors[unused[0]].file}: expected only GPT-2's tensors, found "
+            f"{excerpt(unused[0], 100)}{more}. Without them it would be another model. If they "
+            "are an adapter's, merge it or save it with PEFT's `save_pretrained`."
+        )
+
+
+def _find_vocabulary(stored: StoredModel, folder: Path, n_vocab: int) -> tuple[Vocabulary, Path]:
+    """Also gives the folder of the tokenizer's side files."""
+    config = stored.config if stored.folders else None
+    for place in stored.folders or (folder,):
+        if vocabulary := read_vocabulary(place, n_vocab, config):
+            return vocabulary, place
+    above = folder.absolute().parent
+    aitextgens = [above / name for name in AITEXTGEN_FILES if (above / name).is_file()]
+    if stored.folders and aitextgens and n_vocab != GPT2_VOCABULARY_SIZE:
+        log.info("%s has no tokenizer; using %s", folder, aitextgens[0])
+        if vocabulary := read_vocabulary(folder, n_vocab, config, aitextgens):
+            return vocabulary, folder
+    padded = stored.label == NANOGPT_FILE and n_vocab == NANOGPT_VOCABULARY_SIZE
+    if n_vocab != GPT2_VOCABULARY_SIZE and not padded:
         raise UserError(
             f"{folder} has no tokenizer, and GPT-2's {GPT2_VOCABULARY_SIZE} tokens do not fit a "
-            f"model of {sizes['n_vocab']}. Add its tokenizer.json, or encoder.json and vocab.bpe."
+            f"model of {n_vocab}. Add its tokenizer.json, or encoder.json and vocab.bpe."
         )
     log.info("%s has no tokenizer; using GPT-2's own, from %s", folder, hub.STOCK_MODEL)
-    vocabulary = read_vocabulary(hub.download_stock_tokenizer(), GPT2_VOCABULARY_SIZE)
+    stock = hub.download_stock_tokenizer()
+    pair = [stock / "vocab.json", stock / "merges.txt"]
+    vocabulary = read_vocabulary(folder if stored.folders else stock, n_vocab, config, pair)
     assert vocabulary is not None
-    return vocabulary
+    return vocabulary, folder

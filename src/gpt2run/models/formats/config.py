@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 GPT2_HEAD_SIZE = 64
 # transformers' names come first: in its files n_ctx is a leftover, and n_positions is what counts.
 _KEYS = {
-    "n_embd": ("n_embd",),
-    "n_layer": ("n_layer",),
+    "n_embd": ("n_embd", "hidden_size"),
+    "n_layer": ("n_layer", "num_hidden_layers"),
     "n_vocab": ("vocab_size", "n_vocab"),
-    "n_ctx": ("n_positions", "n_ctx"),
+    "n_ctx": ("n_positions", "max_position_embeddings", "n_ctx"),
     "n_inner": ("n_inner",),
-    "n_head": ("n_head",),
+    "n_head": ("num_attention_heads", "n_head"),
     "epsilon": ("layer_norm_epsilon",),
 }
 

@@ -1,7 +1,7 @@
 """What the reader of each format returns, and the checked checkpoint that is made of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ class StoredModel:
     config: dict[str, Any]  # what hparams.json or config.json declares, if there is one
     config_file: Path
     label: str  # which weights these are, for the log
+    folders: tuple[Path, ...] = ()  # of an export: where its side files are, the first winning
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,4 @@ class Checkpoint:
     vocabulary: Vocabulary
     read: Callable[[str], Floats]  # takes the names of `Shape.tensors`
     label: str
+    files: dict[str, bytes] = field(default_factory=dict)  # further files for its bundle

@@ -18,6 +18,12 @@ from gpt2run.models.formats.stored import StoredModel, StoredTensor
 
 log = logging.getLogger(__name__)
 
+# An optimiser's slots and counters, and the unnamed variables that accumulate gradients.
+_TRAINING_STATE = re.compile(
+    r"(^|/)(adam\w*|adafactor\w*|momentum|rmsprop\w*|beta\d_power\w*|global_step|variable(_\d+)?)$",
+    re.IGNORECASE,
+)
+
 
 def read_pointer(folder: Path) -> str | None:
     """The step that the `checkpoint` file names, whatever folder or system it was written on."""
@@ -99,4 +105,5 @@ def _open_step(folder: Path, step: str, links: Path) -> dict[str, StoredTensor]:
             functools.partial(load, name),
         )
         for name, shape in shapes.items()
+        if not _TRAINING_STATE.search(name)
     }

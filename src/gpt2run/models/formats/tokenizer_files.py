@@ -1,6 +1,7 @@
 """Reads a checkpoint's tokenizer, in any of its forms, into a `Vocabulary`."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +11,14 @@ from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.models.filenames import VOCABULARY
 from gpt2run.models.files import broken, read_json, read_text
+from gpt2run.models.formats.tokenizer_options import (
+    Marker,
+    as_exported,
+    read_options,
+    side_markers,
+    stages,
+    text_of,
+)
 from gpt2run.text.vocabulary import (
     BYTE_OF_CHARACTER,
     END_OF_TEXT,
@@ -24,21 +33,27 @@ _PAIRS = (("encoder.json", "vocab.bpe"), ("vocab.json", "merges.txt"))
 _IDS = "a JSON object from tokens to ids"
 
 
-def read_vocabulary(folder: Path, n_vocab: int) -> Vocabulary | None:
-    """None if the folder has no tokenizer. `n_vocab` is the number of tokens that the model has."""
+def read_vocabulary(
+    folder: Path, n_vocab: int, config: dict[str, Any] | None = None, instead: Iterable[Path] = ()
+) -> Vocabulary | None:
+    """None if the folder has no tokenizer. `n_vocab` is the number of tokens that the model has.
+
+    `config` is an export's config.json. Without one, text is encoded as gpt-2-simple encodes it.
+    `instead` names files elsewhere that hold the tokens.
+    """
     # aitextgen puts its name in front: aitextgen.tokenizer.json, aitextgen-vocab.json.
     files = {
         file.name.removeprefix("aitextgen").lstrip(".-"): file
-        for file in folder.iterdir()
+        for file in instead or sorted(folder.iterdir(), reverse=True)
         if not file.name.startswith(".")
     }
     if VOCABULARY in files:
         return _from_own_form(files[VOCABULARY], n_vocab)
     if "tokenizer.json" in files:
-        return _from_tokenizer_json(files["tokenizer.json"], n_vocab)
+        return _from_tokenizer_json(files["tokenizer.json"], folder, n_vocab, config)
     for ids_name, merges_name in _PAIRS:
         if ids_name in files and merges_name in files:
-            return _from_pair(files[ids_name], files[merges_name], n_vocab)
+            return _from_pair(files[ids_name], files[merges_name], folder, n_vocab, config)
     for pair in _PAIRS:
         for present, missing in (pair, pair[::-1]):
             if present in files:
@@ -53,8 +68,7 @@ def find_end_id(folder: Path, vocabulary: Vocabulary, declared: object) -> int:
     declared = declared[0] if isinstance(declared, list) and declared else declared
     if type(declared) is int and 0 <= declared < len(vocabulary.tokens):
         return declared
-    named = _optional_json(folder / "tokenizer_config.json").get("eos_token")
-    named = named.get("content") if isinstance(named, dict) else named
+    named = text_of(read_options(folder).get("eos_token"))
     for text in (named, END_OF_TEXT, "</s>"):
         if text and text in vocabulary.tokens:
             return vocabulary.tokens.index(text)
@@ -76,62 +90,60 @@ def _from_own_form(path: Path, n_vocab: int) -> Vocabulary:
     return vocabulary
 
 
-def _from_pair(ids_file: Path, merges_file: Path, n_vocab: int) -> Vocabulary:
+def _from_pair(
+    ids_file: Path, merges_file: Path, folder: Path, n_vocab: int, config: dict[str, Any] | None
+) -> Vocabulary:
     lines = read_text(merges_file, "BPE merges, a pair a line").split("\n")
     merges = [line for line in lines if line.strip() and not line.startswith("#version")]
-    folder = ids_file.parent
-    options = _optional_json(folder / "tokenizer_config.json")
-    added = [
-        {"content": text, "id": id}
-        for text, id in _optional_json(folder / "added_tokens.json").items()
-    ]
-    if isinstance(described := options.get("added_tokens_decoder"), dict):
-        added += [
-            token | {"id": int(id)}
-            for id, token in described.items()
-            if id.isdecimal() and isinstance(token, dict)
-        ]
-    vocabulary = _assemble(ids_file, read_json(ids_file, _IDS), merges_file, merges, added, n_vocab)
-    spaced = options.get("add_prefix_space") is True
-    return msgspec.structs.replace(vocabulary, add_prefix_space=spaced)
+    ids, added = read_json(ids_file, _IDS), side_markers(folder)
+    vocabulary, markers = _assemble(ids_file, ids, merges_file, merges, added, n_vocab)
+    spaced = read_options(folder).get("add_prefix_space") is True
+    vocabulary = msgspec.structs.replace(vocabulary, add_prefix_space=spaced)
+    if config is None:
+        return vocabulary
+    return as_exported(vocabulary, markers, None, ids_file, folder, config, n_vocab)
 
 
-def _from_tokenizer_json(path: Path, n_vocab: int) -> Vocabulary:
+def _from_tokenizer_json(
+    path: Path, folder: Path, n_vocab: int, config: dict[str, Any] | None
+) -> Vocabulary:
     expected = "a byte-level BPE tokenizer"
     whole = read_json(path, expected)
     model = whole.get("model")
     if not isinstance(model, dict) or model.get("type", "BPE") != "BPE":
         kind = model.get("type") if isinstance(model, dict) else model
         raise broken(path, expected, f"a model of type {excerpt(kind)}")
-    splitters = _stages(whole.get("pre_tokenizer"), "pretokenizers")
+    splitters = stages(whole.get("pre_tokenizer"), "pretokenizers")
     kinds = [stage.get("type") for stage in splitters]
-    if kinds != ["ByteLevel"] and not (kinds == ["Split"] and model.get("byte_level")):
+    byte_level = "ByteLevel" in kinds or (kinds and model.get("byte_level"))
+    if not byte_level or (config is None and kinds not in (["ByteLevel"], ["Split"])):
         raise broken(path, expected, f"the pre-tokenizers {excerpt(kinds)}")
-    normalisers: list[Any] = [
-        s.get("type") for s in _stages(whole.get("normalizer"), "normalizers")
-    ]
-    if not all(name in get_args(Normaliser) for name in normalisers):
-        raise broken(path, expected, f"the normalisers {excerpt(normalisers)}")
+    names: list[Any] = [s.get("type") for s in stages(whole.get("normalizer"), "normalizers")]
+    normalisers = [name for name in names if name in get_args(Normaliser)]
+    if config is None and normalisers != names:
+        raise broken(path, expected, f"the normalisers {excerpt(names)}")
     added = whole.get("added_tokens") or []
-    vocabulary = _assemble(path, model.get("vocab"), path, model.get("merges"), added, n_vocab)
+    if config is not None and isinstance(added, list):
+        side = side_markers(folder)
+        added = [*side, *added, *(side if "added_tokens_decoder" in read_options(folder) else [])]
+    ids, merges = model.get("vocab"), model.get("merges")
+    vocabulary, markers = _assemble(path, ids, path, merges, added, n_vocab)
     spaced = splitters[0].get("add_prefix_space") is True
-    return msgspec.structs.replace(vocabulary, normalisers=normalisers, add_prefix_space=spaced)
-
-
-class _Added(msgspec.Struct):
-    id: int
-    content: str
-    lstrip: bool = False
-    rstrip: bool = False
-    single_word: bool = False
+    vocabulary = msgspec.structs.replace(
+        vocabulary, normalisers=normalisers, add_prefix_space=spaced
+    )
+    if config is None:
+        return vocabulary
+    return as_exported(vocabulary, markers, whole, path, folder, config, n_vocab)
 
 
 def _assemble(
     ids_file: Path, raw_ids: Any, merges_file: Path, raw_merges: Any, raw_added: Any, n_vocab: int
-) -> Vocabulary:
+) -> tuple[Vocabulary, list[Marker]]:
+    """The vocabulary as gpt-2-simple would use it, and every added token that the model has."""
     try:
         ids = msgspec.convert(raw_ids, dict[str, int])
-        added = {token.id: token for token in msgspec.convert(raw_added, list[_Added])}
+        added = {token.id: token for token in msgspec.convert(raw_added, list[Marker])}
         "".join([*ids, *(token.content for token in added.values())]).encode()
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise broken(ids_file, _IDS, f"something else ({error})") from None
@@ -167,7 +179,7 @@ def _assemble(
             for token in usable
             if token.content != END_OF_TEXT
         ],
-    )
+    ), usable
 
 
 def _checked_merges(path: Path, raw: Any, tokens: set[str]) -> list[tuple[str, str]]:
@@ -182,15 +194,3 @@ def _checked_merges(path: Path, raw: Any, tokens: set[str]) -> list[tuple[str, s
                 expected = "each merge to join two tokens of the vocabulary into a third"
                 raise broken(path, expected, f"{excerpt(merge)} as merge {number}")
     return merges
-
-
-def _stages(component: Any, plural: str) -> list[dict[str, Any]]:
-    """A tokenizer's component, which may be absent, single or a sequence, as a list."""
-    if not isinstance(component, dict):
-        return []
-    stages = component.get(plural, [component])
-    return [s for s in stages if isinstance(s, dict)] if isinstance(stages, list) else []
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path, "a JSON object") if path.exists() else {}

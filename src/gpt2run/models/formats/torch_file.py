@@ -30,6 +30,7 @@ _STORAGE_TYPES = {
     "BFloat16Storage": np.dtype(ml_dtypes.bfloat16).name,
     "DoubleStorage": "float64",
     "LongStorage": "int64",
+    "IntStorage": "int32",
     "ByteStorage": "uint8",
     "BoolStorage": "bool",
 }
@@ -73,11 +74,19 @@ class _WeightsOnly(pickle.Unpickler):
 
 
 def read_torch_file(path: Path) -> dict[str, StoredTensor]:
+    return read_torch_record(path, None)[0]
+
+
+def read_torch_record(path: Path, key: str | None) -> tuple[dict[str, StoredTensor], Any]:
+    """The tensors under `key`, or at the top, and the whole of what was saved."""
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"PK"
         state, read = _open_zip(path) if zipped else _open_stream(path)
-        views = {str(name): view for name, view in state.items() if isinstance(view, _View)}
+        if key and not isinstance(state.get(key), dict):
+            raise broken(path, f"a state dict under {key!r}", f"the keys {excerpt(list(state))}")
+        named = state[key] if key else state
+        views = {str(name): view for name, view in named.items() if isinstance(view, _View)}
     except UserError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -96,7 +105,7 @@ def read_torch_file(path: Path) -> dict[str, StoredTensor]:
     return {
         name: StoredTensor(path, view.dimensions, functools.partial(load, view))
         for name, view in views.items()
-    }
+    }, state
 
 
 def _open_zip(path: Path) -> tuple[Any, Callable[[str], bytes]]:

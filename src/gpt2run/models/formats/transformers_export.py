@@ -1,6 +1,7 @@
 """Reads what transformers and aitextgen save: safetensors or PyTorch files, whole or in shards."""
 
 import functools
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,24 @@ from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
 from gpt2run.models.formats.torch_file import read_torch_file
 
-# Options of GPT2Config that change the arithmetic, with the values that give GPT-2's own.
+# Options of GPT2Config that change the arithmetic, with the values that we can honour.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
     "model_type": ("gpt2",),
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
+    # The exact GELU, the last two, is served as the tanh form: a KL of 0.000003 on GPT-2.
+    "activation_function": (
+        *("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh", "gelu_accurate"),
+        *("gelu", "gelu_python"),
+    ),
+    "scale_attn_weights": (True, False),
+    "scale_attn_by_inverse_layer_idx": (False, True),
     "add_cross_attention": (False,),
+    "is_causal": (True,),
     "pruned_heads": ({},),
+    "quantization_config": ({},),
+    "auto_map": ({},),  # the model's own code
 }
+# Attention masks, and the second heads of GPT2DoubleHeadsModel and TRL, which only read the model.
+_HARMLESS = re.compile(r"\.attn\.(masked_)?bias$|(^|\.)(multiple_choice_head|v_head)\.")
 
 
 def read_transformers_export(folder: Path) -> StoredModel:
@@ -39,9 +49,30 @@ def read_transformers_export(folder: Path) -> StoredModel:
     first = next(folder / name for name in WEIGHT_FILES if (folder / name).exists())
     tensors: dict[str, StoredTensor] = {}
     for file in _shards(first) if first.suffix == ".json" else [first]:
-        read = read_torch_file if file.suffix == ".bin" else _read_safetensors
-        tensors |= {_openai_name(name): tensor for name, tensor in read(file).items()}
-    return StoredModel(tensors, config, config_file, first.name)
+        tensors |= by_openai_names(read_tensors(file))
+    return StoredModel(tensors, config, config_file, first.name, (folder,))
+
+
+def read_tensors(file: Path) -> dict[str, StoredTensor]:
+    return read_torch_file(file) if file.suffix == ".bin" else _read_safetensors(file)
+
+
+def by_openai_names(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Leaves out what plays no part in writing text."""
+    renamed: dict[str, StoredTensor] = {}
+    for name, tensor in tensors.items():
+        if _HARMLESS.search(name):
+            continue
+        if (ours := openai_name(name)) in renamed:
+            raise broken(tensor.file, f"one tensor for {ours}", f"a second one, {excerpt(name)}")
+        renamed[ours] = tensor
+    return renamed
+
+
+def query_scale(config: dict[str, Any], layer: int, head_size: int) -> float:
+    """The factor on a layer's queries that makes GPT-2's attention follow the config's scaling."""
+    scale = math.sqrt(head_size) if config.get("scale_attn_weights") in (False,) else 1.0
+    return scale / (layer + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale
 
 
 def _shards(index: Path) -> list[Path]:
@@ -79,10 +110,13 @@ def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     }
 
 
-def _openai_name(name: str) -> str:
+def openai_name(name: str) -> str:
     """`transformer.h.0.ln_1.weight` is `h0/ln_1/g`."""
     # Wrappers (Lightning, DataParallel, torch.compile) put their own names in front.
-    name = re.sub(r"^((model|module|_orig_mod|transformer)\.)+", "", name)
+    name = re.sub(
+        r"^((base_model|pretrained_model|model|module|_orig_mod|transformer)\.)+", "", name
+    )
+    name = name.replace("lm_head.decoder.", "lm_head.")  # as the first releases named it
     owner, _, kind = re.sub(r"^h\.", "h", name).replace(".", "/").rpartition("/")
     if kind == "weight" and owner in ("wte", "wpe", "lm_head"):
         return owner

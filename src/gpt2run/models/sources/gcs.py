@@ -9,9 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpt2run.errors import UserError
+from gpt2run.models.bundle.reader import names_listed_in
 from gpt2run.models.filenames import (
-    BUNDLE_FILES,
+    ADAPTER_FILES,
+    AITEXTGEN_FILES,
     MANIFEST,
+    TOKEN_FILES,
     WEIGHT_FILES,
     is_archive,
     is_litter,
@@ -35,13 +38,14 @@ def download(url: str, folder: Path, check_room: Callable[[int], None]) -> Path:
     """
     bucket, name = Bucket.at(url)
     objects, step = _choose(bucket, name, url)
-    for each in objects:
+    above = _tokenizer_above(bucket, objects)
+    for each in objects + above:
         if each.encoding == "gzip":
             raise UserError(
                 f"{bucket.url(each.name)} is stored with Content-Encoding gzip, so its size is "
                 "unknown; upload it again without compression"
             )
-    check_room(sum(each.size for each in objects))
+    check_room(sum(each.size for each in objects + above))
     # The model keeps its folder's name, which /ready reports. No other part of a name is a path.
     own_name = objects[0].folder[:-1].rpartition("/")[2]
     inner = own_name if _is_visible(own_name) else bucket.name
@@ -51,6 +55,8 @@ def download(url: str, folder: Path, check_room: Callable[[int], None]) -> Path:
         try:
             (stage / inner).mkdir()
             bucket.fetch(objects, stage / inner, f"Downloading {url}")
+            if above:
+                bucket.fetch(above, stage, "Downloading its tokenizer")
             stage.rename(folder)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
@@ -101,15 +107,31 @@ def _needed(bucket: Bucket, objects: list[Object], step: str | None) -> list[Obj
     if not any(map(marks_a_model, files)):
         return objects  # an archive
     if MANIFEST in files and not step:
-        return [files[name] for name in BUNDLE_FILES if name in files]
+        size = min(files[MANIFEST].size, MOST_SIDE_FILE_BYTES)
+        listed = names_listed_in(bucket.read(files[MANIFEST], 0, size) if size else b"")
+        return [files[name] for name in listed if name in files]
     side = [o for o in objects if _SIDE_FILE.fullmatch(o.file) and o.size <= MOST_SIDE_FILE_BYTES]
-    if step or not files.keys() & set(WEIGHT_FILES):
+    if step or not files.keys() & {*WEIGHT_FILES, *ADAPTER_FILES}:
         steps = [step] if step else _likely_steps(bucket, files)
         return side + [each for each in objects if step_of(each.file) in steps]
-    first = next(name for name in WEIGHT_FILES if name in files)
+    side += [files[name] for name in ADAPTER_FILES if name in files][:1]
+    if not (first := next((name for name in WEIGHT_FILES if name in files), None)):
+        return side
     stem, _, suffix = first.removesuffix(".index.json").partition(".")
     pattern = rf"{stem}-.*\.{suffix}" if first.endswith(".json") else re.escape(first)
     return side + [each for each in objects if re.fullmatch(pattern, each.file)]
+
+
+def _tokenizer_above(bucket: Bucket, objects: list[Object]) -> list[Object]:
+    """aitextgen's files in the folder above an export that has no tokenizer of its own."""
+    names, folder = {each.file for each in objects}, objects[0].folder
+    if not folder or names.isdisjoint(WEIGHT_FILES) or names & {*TOKEN_FILES, *AITEXTGEN_FILES}:
+        return []
+    above = as_folder(folder[:-1].rpartition("/")[0])
+    try:
+        return [each for name in AITEXTGEN_FILES if (each := bucket.find(above + name))]
+    except UserError:  # access may end at the model's folder; loading says if one was needed
+        return []
 
 
 def _likely_steps(bucket: Bucket, files: dict[str, Object]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2run.errors import UserError
+from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES, AITEXTGEN_FILES, NANOGPT_FILE
 
 STOCK_MODEL = "openai-community/gpt2"
 # The names that gpt-2-simple's users know the stock models by.
@@ -19,8 +20,11 @@ _STOCK_SIZES = {
     "1558M": f"{STOCK_MODEL}-xl",
 }
 _TOKENIZER = ["tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json"]
-_SMALL_FILES = ["config.json", "added_tokens.json", *_TOKENIZER]
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *(*_TOKENIZER, *AITEXTGEN_FILES, ADAPTER_CONFIG, *ADAPTER_FILES),
+]
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", NANOGPT_FILE)
 
 
 def looks_like_hub_name(source: str) -> bool:
@@ -38,7 +42,9 @@ def download_model(name: str) -> Path:
         )
         if any(folder.glob(pattern)):
             return folder
-    raise UserError(f"{name} on the hub has no model.safetensors or pytorch_model.bin")
+    if (folder / ADAPTER_CONFIG).exists():
+        return folder
+    raise UserError(f"{name} on the hub has no model.safetensors, pytorch_model.bin or adapter")
 
 
 def download_stock_tokenizer() -> Path:

@@ -1,10 +1,19 @@
 """Finds a model on the local disk."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpt2run.errors import UserError
-from gpt2run.models.filenames import is_archive, is_litter, marks_a_model, step_of
+from gpt2run.models.filenames import (
+    ADAPTER_CONFIG,
+    WEIGHT_FILES,
+    is_archive,
+    is_litter,
+    marks_a_model,
+    step_of,
+)
+from gpt2run.models.files import broken, read_json
 from gpt2run.models.sources.search import only_model
 
 DEEPEST_LEVEL = 8
@@ -23,6 +32,31 @@ def find(path: Path) -> Path | None:
         return index if index.is_file() else None
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def holds_export(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in WEIGHT_FILES)
+
+
+def adapter_base(folder: Path) -> Path | str | None:
+    """The folder of the model that an adapter changes, or its name if it is not on this disk."""
+    file = folder / ADAPTER_CONFIG
+    if not file.exists():
+        return None
+    if holds_export(folder):
+        return folder
+    config = read_json(file, "a PEFT adapter's configuration")
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str) or not name:
+        expected = "base_model_name_or_path, or the base model's files beside it"
+        raise broken(file, expected, "neither")
+    # The path is as it was typed for training, perhaps in another folder or on another machine.
+    above = folder.absolute().parent
+    places = [Path(name), folder / name, above / name]
+    if name.startswith(("/", ".")) or "\\" in name:
+        places.append(above / name.replace("\\", "/").rstrip("/").rpartition("/")[2])
+    named = f"{name}@{revision}" if revision else name
+    return next(filter(holds_export, places), named)
 
 
 def visible(folder: Path) -> list[Path]:

@@ -24,7 +24,7 @@ def only_model(place: str, paths: Iterable[str]) -> str:
     if not found:
         names = printable(", ".join(paths[:8])) or "nothing"
         raise UserError(
-            f"{place}: expected a checkpoint (model-*.index and .data files, model.safetensors or "
-            f"pytorch_model.bin), an archive or a bundle, found {names}"
+            f"{place}: expected a checkpoint (model-*.index and .data files, model.safetensors, "
+            f"pytorch_model.bin or ckpt.pt), an adapter, an archive or a bundle, found {names}"
         )
     return found[0]

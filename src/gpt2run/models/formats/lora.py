@@ -1,0 +1,176 @@
+"""Merges a PEFT LoRA adapter into its base model, one tensor at a time as they are read."""
+
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
+from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES
+from gpt2run.models.files import broken, read_json
+from gpt2run.models.formats.stored import StoredModel, StoredTensor
+from gpt2run.models.formats.transformers_export import (
+    by_openai_names,
+    openai_name,
+    read_tensors,
+    read_transformers_export,
+)
+from gpt2run.models.shape import Floats
+from gpt2run.models.sources import hub, local
+
+_EXPECTED = "a LoRA adapter that can be merged"
+# These matter only in training, or show in which tensors were saved. Any other must be unset.
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "r"),
+    *("inference_mode", "lora_dropout", "fan_in_fan_out", "bias", "lora_bias", "use_dora"),
+    *("target_modules", "exclude_modules", "modules_to_save", "rank_pattern", "layers_pattern"),
+    *("layers_to_transform", "megatron_core", "qalora_group_size", "eva_config", "merge_weights"),
+    "runtime_config",
+}
+# The other ways to start an adapter, such as PiSSA, also change the base, which is not saved.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PART = re.compile(
+    r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(\.weight|\.bias)?"
+)
+
+
+class _Options(msgspec.Struct):
+    peft_type: str = "LORA"
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool = False
+    init_lora_weights: bool | str = True
+    ensure_weight_tying: bool = False
+
+
+def read_adapted(folder: Path) -> StoredModel:
+    """The base is beside the adapter, or wherever the adapter's configuration says."""
+    options = _read_options(folder / ADAPTER_CONFIG)
+    file = next((folder / name for name in ADAPTER_FILES if (folder / name).exists()), None)
+    if file is None:
+        raise UserError(f"{folder / ADAPTER_FILES[0]} is missing; {ADAPTER_CONFIG} describes it")
+    base = read_transformers_export(_find_base(folder))
+
+    whole: dict[str, StoredTensor] = {}
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for name, tensor in read_tensors(file).items():
+        if part := _PART.fullmatch(name):
+            modules[part[1]][part[2] + (".bias" if part[3] == ".bias" else "")] = tensor
+        else:
+            whole[name.replace(".base_layer.", ".")] = tensor
+    replaced = by_openai_names(whole)
+    tensors = base.tensors | replaced
+    if base.config.get("tie_word_embeddings") is not False and "wte" in base.tensors:
+        # PEFT changes the embedding and the output layer apart, unless one was saved for both.
+        shared = tensors if "transformer.wte" in modules or "wte" in modules else base.tensors
+        tensors.setdefault("lm_head", shared["wte"])
+    targets = {openai_name(f"{module}.weight"): module for module in modules}
+    if options.ensure_weight_tying and len({"wte", "lm_head"} & {*targets, *replaced}) == 1:
+        raise broken(folder / ADAPTER_CONFIG, _EXPECTED, "ensure_weight_tying with one of the pair")
+    for name, module in targets.items():
+        if name not in tensors:
+            raise broken(file, f"layers that {base.config_file.parent} has", excerpt(module, 100))
+        alpha = _alpha(options, module, folder / ADAPTER_CONFIG)
+        tensors |= _merged(tensors, name, modules[module], alpha, options.use_rslora)
+    # Tokens may have been added for the training, and the adapter then holds the larger tables.
+    config = base.config | ({"vocab_size": None} if "wte" in replaced else {})
+    label = f"{file.name} merged into {base.label}"
+    return StoredModel(tensors, config, base.config_file, label, (folder, *base.folders))
+
+
+def _read_options(path: Path) -> _Options:
+    config = read_json(path, "a PEFT adapter's configuration")
+    try:
+        options = msgspec.convert(config, _Options)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise broken(path, _EXPECTED, f"something else ({error})") from None
+    refused = ["peft_type"] * (options.peft_type != "LORA")
+    refused += ["init_lora_weights"] * (options.init_lora_weights not in _PLAIN_STARTS)
+    known = {*_HARMLESS, *_Options.__struct_fields__}
+    refused += [key for key, value in config.items() if value and key not in known]
+    if refused:
+        raise UserError(
+            f"{path}: expected {_EXPECTED}, found {excerpt(refused[0])} set to "
+            f"{excerpt(config[refused[0]])}. Save the result of PEFT's `merge_and_unload()`."
+        )
+    return options
+
+
+def _find_base(folder: Path) -> Path:
+    base = local.adapter_base(folder)
+    if isinstance(base, Path):
+        return base
+    reason = "it is not on this disk"
+    if base and hub.looks_like_hub_name(base):
+        try:
+            if local.holds_export(found := hub.download_model(base)):
+                return found
+            reason = "that is an adapter too"
+        except UserError as error:
+            reason = str(error)
+    raise UserError(
+        f"{folder / ADAPTER_CONFIG} names the base model {excerpt(base, 200)}, but {reason}. "
+        "Copy the base model's files into the adapter's folder."
+    )
+
+
+def _alpha(options: _Options, module: str, config_file: Path) -> float:
+    for pattern, alpha in (options.alpha_pattern or {}).items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return alpha
+        except re.error:
+            raise broken(config_file, "patterns in alpha_pattern", excerpt(pattern)) from None
+    return options.lora_alpha
+
+
+def _merged(
+    tensors: dict[str, StoredTensor],
+    name: str,
+    parts: dict[str, StoredTensor],
+    alpha: float,
+    rank_stabilised: bool,
+) -> dict[str, StoredTensor]:
+    """A layer's weight plus scale * B @ A, and its bias if the adapter has one."""
+    weight, file = tensors[name], next(iter(parts.values())).file
+    flipped = name == "lm_head"  # alone in being [outputs, inputs]
+    sizes = weight.dimensions[::-1] if flipped else weight.dimensions
+    rank = parts["A"].dimensions[0] if "A" in parts and parts["A"].dimensions else 0
+    bias = f"{name[:-1]}b"
+    fitting: dict[str, tuple[int, ...]] = {"A": (rank, *sizes[:-1]), "B": (*sizes[1:], rank)}
+    if "magnitude_vector" in parts:
+        fitting["magnitude_vector"] = sizes[1:]
+    elif "B.bias" in parts and bias in tensors:
+        fitting["B.bias"] = tensors[bias].dimensions
+    found = {part: tensor.dimensions for part, tensor in sorted(parts.items())}
+    if found != fitting or not rank or len(sizes) != 2:
+        expected = f"lora_A and lora_B that fit {name} {list(weight.dimensions)}"
+        raise broken(file, expected, f"{found}; it belongs to another base model")
+    scale = np.float32(alpha / (math.sqrt(rank) if rank_stabilised else rank))
+
+    def load_weight() -> Floats:
+        merged: Floats = _floats(parts["A"]).T @ (scale * _floats(parts["B"]).T)
+        merged += _floats(weight).T if flipped else _floats(weight)
+        if "magnitude_vector" in parts:  # DoRA learns the length of each output's weights
+            merged *= _floats(parts["magnitude_vector"]) / np.linalg.norm(merged, axis=0)
+        return merged.T if flipped else merged
+
+    def load_bias() -> Floats:
+        return _floats(base_bias) + scale * _floats(parts["B.bias"])
+
+    changed = {name: StoredTensor(file, weight.dimensions, load_weight)}
+    if "B.bias" in parts:
+        base_bias = tensors[bias]
+        changed[bias] = StoredTensor(file, base_bias.dimensions, load_bias)
+    return changed
+
+
+def _floats(tensor: StoredTensor) -> Floats:
+    values = tensor.load()
+    if "float" not in values.dtype.name:
+        raise broken(tensor.file, "float weights", values.dtype.name)
+    return np.asarray(values, np.float32)
