@@ -31,7 +31,6 @@ PEERS = (
         adapter="ctranslate2",
         environment="ctranslate2",
         setups=_ctranslate2("int8"),
-        bytes_per_weight=1,
     ),
     Peer(
         "ctranslate2-float32",
@@ -39,7 +38,6 @@ PEERS = (
         adapter="ctranslate2",
         environment="ctranslate2",
         setups=_ctranslate2("float32"),
-        bytes_per_weight=4,
         rows=MAIN_ROWS,
     ),
     Peer(
@@ -51,8 +49,19 @@ PEERS = (
             Setup("flash attention", {"flash_attention": True}),
             Setup("plain attention", {"flash_attention": False}),
         ),
-        bytes_per_weight=34 / 32,  # a block is 32 weights and a float16 scale
         rows=MAIN_ROWS,
+    ),
+    Peer(
+        "llama-server",
+        "llama-server Q8_0, through HTTP",
+        adapter="llama_server",
+        environment=None,
+        setups=(
+            Setup("its defaults, with its prompt cache"),
+            Setup("with n-gram speculation too", {"speculation": "ngram-simple"}),
+        ),
+        rows=(*MAIN_ROWS, "defaults"),
+        has_logits=False,
     ),
     Peer(
         "openvino",
@@ -62,8 +71,8 @@ PEERS = (
         setups=(
             Setup("paged attention", {"attention": "PA"}),
             Setup("stateful", {"attention": "SDPA"}),
+            Setup("paged attention, prompt lookup", {"attention": "PA", "lookup": True}),
         ),
-        bytes_per_weight=1,
         rows=MAIN_ROWS,
     ),
     Peer(
@@ -72,7 +81,6 @@ PEERS = (
         adapter="gpt_2_simple",
         environment=None,
         setups=(Setup("generate()"),),
-        bytes_per_weight=4,
         rows=MAIN_ROWS[:1],
     ),
 )

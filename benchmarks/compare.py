@@ -1,7 +1,6 @@
 """gpt2run through HTTP beside its peers in process, in alternating rounds on the same cores."""
 
 import itertools
-import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -20,17 +19,14 @@ from benchmarks.launcher import BUILD, Server
 from benchmarks.plot import plot
 from benchmarks.report import Comparison, markdown
 from benchmarks.rounds import run_row
-from benchmarks.rows import RIVAL, ROWS, Row, held_to_avx2
+from benchmarks.rows import ROWS, Row
 from gpt2run.console.wording import counted
 from gpt2run.host import machine
-from gpt2run.models.formats.checkpoint import open_checkpoint
-from gpt2run.models.memory import resident_bytes
-from gpt2run.models.shape import Shape
 from gpt2run.settings import Settings
 
 STOCK = "124M"
 MODELS: dict[str, Callable[[], Path]] = {STOCK: harness.stock_model, "355M": harness.random_355m}
-MAIN_ROUNDS, FURTHER_ROUNDS = 5, 2
+MAIN_ROUNDS, FURTHER_ROUNDS = 9, 3
 TEST_DATA = os.environ.get("GPT2RUN_TEST_DATA")
 
 
@@ -41,6 +37,7 @@ class Conditions:
     threads: int
     avx2: bool
     baseline: str = ""
+    peer_rounds: int = 3
 
     def settings(self, model: Path) -> dict[str, Any]:
         """Ours. The precision is named so that a fall back to float32 is an error."""
@@ -59,20 +56,17 @@ def measure(
     """Adds the results of these rows, which share a model."""
     size = rows[0].model
     model, tokenizer = MODELS[size](), harness.stock_tokenizer()
-    shape = open_checkpoint(model, BUILD).shape
     with ExitStack() as stack:
         loaded: list[list[PeerProcess]] = []
         for peer in plan.peers:
             if any(peer.runs(row.name) for row in rows):
                 batched = any(row.clients > 1 for row in rows)
                 loaded.append(_start(peer, model, plan, batched, stack, comparison))
-                comparison.step_bytes[peer.name, size] = peer.bytes_per_weight * _weights(shape)
         server = stack.enter_context(Server(**plan.settings(model)))
         facts = server.json("/ready")
         if plan.avx2 and facts["kernels"] != "avx2":
             raise RuntimeError(f"{US} runs {facts['kernels']}, not AVX2")
         comparison.versions[US] = "{version}, {precision} with {kernels}".format_map(facts)
-        comparison.step_bytes[US, size] = resident_bytes(shape, "int8")
 
         ports = {US: server.port}
         if plan.baseline:
@@ -80,8 +74,7 @@ def measure(
             ports[plan.baseline] = earlier.port
             comparison.versions[plan.baseline] = f"{US} at that commit"
 
-        others = [peer.name for peer in plan.peers if peer.name != RIVAL]
-        fewer = dict.fromkeys(others, plan.rounds or FURTHER_ROUNDS)
+        fewer = {peer.name: plan.peer_rounds for peer in plan.peers}
         for row in rows:
             comparison.bandwidths.append(read_bytes_per_s(plan.threads))
             peers = [processes for processes in loaded if processes[0].peer.runs(row.name)]
@@ -89,7 +82,7 @@ def measure(
             comparison.results.append(run_row(row, ports, peers, tokenizer, rounds, fewer))
 
         if divergence and size == STOCK:
-            for processes in loaded:
+            for processes in (each for each in loaded if each[0].peer.has_logits):
                 name = processes[0].peer.name
                 first = next(r.turns[name] for r in comparison.results if name in r.turns)
                 [process] = [each for each in processes if each.setup.name == first.setup]
@@ -115,14 +108,6 @@ def _start(
     ]
     comparison.versions[peer.name] = processes[0].version
     return processes
-
-
-def _weights(shape: Shape) -> int:
-    """Those that a step reads: the dense layers and the output table."""
-    tensors = shape.tensors().items()
-    return sum(
-        math.prod(s) for name, s in tensors if name[-2:] == "/w" or name == shape.output_table
-    )
 
 
 def _pin(threads: int) -> None:
@@ -155,7 +140,7 @@ def _select(option: str, known: Sequence[Any], groups: dict[str, Sequence[str]])
 @click.option(
     "--rounds",
     type=click.IntRange(1, 100),
-    help=f"By default {MAIN_ROUNDS} against {RIVAL} on the main rows, else {FURTHER_ROUNDS}.",
+    help=f"By default {MAIN_ROUNDS} on the main rows, else {FURTHER_ROUNDS}. Peers take three.",
 )
 @click.option("--threads", type=click.IntRange(1), default=machine.default_threads())
 @click.option(
@@ -190,8 +175,8 @@ def main(
     conditions = f"{machine.cpu_name()}, {counted(threads, 'thread')}"
     comparison = Comparison(f"{conditions}, held to AVX2." if held else f"{conditions}.")
     if held:
-        rows = [held_to_avx2(row) for row in rows]
         peers = [peer for peer in peers if avx2.can_hold(peer)]
+    comparison.baseline = baseline
     plan = Conditions(peers, rounds, threads, held, baseline)
 
     divergence = None

@@ -41,8 +41,8 @@ class Peer:
     adapter: str  # a module of benchmarks.peers
     environment: str | None  # a file of benchmarks/requirements, or None for our own
     setups: tuple[Setup, ...]
-    bytes_per_weight: float
     rows: tuple[str, ...] | None = None  # None is all
+    has_logits: bool = True
 
     def runs(self, row: str) -> bool:
         return self.rows is None or row in self.rows
@@ -125,12 +125,13 @@ class PeerProcess:
         return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
 
     def close(self) -> None:
-        self._process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._log.close()
 
     def _ask(self, **request: object) -> dict[str, Any]:
-        self._process.send_signal(signal.SIGCONT)
+        os.killpg(self._process.pid, signal.SIGCONT)
         with suppress(BrokenPipeError):  # `_receive` then says why
             print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._receive()
@@ -143,7 +144,7 @@ class PeerProcess:
             raise RuntimeError(
                 f"{self.peer.title} ({self.setup.name}) {what}:\n{self.log()[-3000:]}"
             )
-        self._process.send_signal(signal.SIGSTOP)
+        os.killpg(self._process.pid, signal.SIGSTOP)
         return json.loads(line)
 
 

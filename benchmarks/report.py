@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from benchmarks.contenders import US
 from benchmarks.harness import Spread, markdown_table
 from benchmarks.rounds import Result
-from benchmarks.rows import MOST_KL, Target
+from benchmarks.rows import MOST_KL
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Comparison:
     results: list[Result] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)  # by contender
     kls: dict[str, float] = field(default_factory=dict)  # by contender
-    step_bytes: dict[tuple[str, str], float] = field(default_factory=dict)  # by contender, model
+    baseline: str = ""
     bandwidths: list[float] = field(default_factory=list)  # bytes a second
     notes: list[str] = field(default_factory=list)
 
@@ -32,7 +32,6 @@ def markdown(comparison: Comparison) -> str:
 def _speeds(comparison: Comparison) -> str:
     rows = []
     for result in comparison.results:
-        targets = {target.peer: target for target in result.row.targets}
         for name, turns in result.turns.items():
             lead, first = result.lead_over(name), turns.first_token_s
             rows.append(
@@ -41,9 +40,8 @@ def _speeds(comparison: Comparison) -> str:
                     "Contender": turns.title,
                     "Tokens/s": f"{result.tokens_per_s(name).median:,.1f}",
                     f"{US}'s ratio": "" if name == US else f"{lead:.2f}",
-                    "Target": _verdict(targets[name], lead) if name in targets else "",
+                    "Remark": _remark(comparison, result, name),
                     "First token": f"{1000 * Spread.of(first).median:,.0f} ms" if first else "",
-                    "Bandwidth": _share(comparison, result, name),
                     "Set-up": turns.setup,
                     "Rounds": str(len(turns.seconds)),
                 }
@@ -51,21 +49,15 @@ def _speeds(comparison: Comparison) -> str:
     return _table(rows)
 
 
-def _verdict(target: Target, lead: Spread) -> str:
-    bounds = {"at least": target.least, "aim": target.aim}
-    return "; ".join(
-        f"{kind} {bound:g}: {'met' if lead.median >= bound else 'missed'}"
-        for kind, bound in bounds.items()
-        if bound
-    )
-
-
-def _share(comparison: Comparison, result: Result, name: str) -> str:
-    """The weights alone, read once a step after the first token. The cache is not counted."""
-    step_bytes = comparison.step_bytes.get((name, result.row.model))
-    if not (step_bytes and comparison.bandwidths and result.turns[name].first_token_s):
-        return ""
-    return f"{step_bytes * result.steps_per_s(name) / Spread.of(comparison.bandwidths).median:.0%}"
+def _remark(comparison: Comparison, result: Result, name: str) -> str:
+    peers = result.turns.keys() - {US, comparison.baseline}
+    if name == comparison.baseline:
+        least = result.row.over_baseline
+        return (
+            f"at least {least:g}: {'met' if result.lead_over(name).median >= least else 'missed'}"
+        )
+    fastest = min(peers, key=lambda peer: result.lead_over(peer).median, default=None)
+    return "the fastest peer" * (name == fastest)
 
 
 def _contenders(comparison: Comparison) -> str:

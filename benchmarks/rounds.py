@@ -37,12 +37,6 @@ class Result:
         theirs = self.turns[name].seconds
         return ratio(theirs, self.turns[US].seconds[: len(theirs)])
 
-    def steps_per_s(self, name: str) -> float:
-        """After the first token."""
-        turns = self.turns[name]
-        decoding_s = Spread.of(turns.seconds).median - Spread.of(turns.first_token_s).median
-        return (self.row.new_tokens - 1) / decoding_s
-
 
 def run_row(
     row: Row,
@@ -70,13 +64,14 @@ def run_row(
         timers[name](trial)
 
     for number in range(rounds):
-        work = row.work(tokenizer, number)
+        work, other = row.work(tokenizer, number), row.work(tokenizer, rounds + 1 + number)
         names = [name for name in timers if number < (fewer_rounds or {}).get(name, rounds)]
         # Every other round runs backwards, so that a steady drift favours nobody.
         for name in reversed(names) if number % 2 else names:
             turns[name].seconds.append(timers[name](work))
-            if row.clients == 1:
-                other = row.work(tokenizer, rounds + 1 + number)  # which no cache has seen
+            if row.new_tokens == 1:
+                turns[name].first_token_s.append(turns[name].seconds[-1])
+            elif row.clients == 1:
                 turns[name].first_token_s.append(timers[name](replace(other, new_tokens=1)))
         times = ", ".join(f"{turns[name].title} {turns[name].seconds[-1]:.2f} s" for name in names)
         print(f"{row.name} {number + 1}/{rounds}: {times}", file=sys.stderr)

@@ -61,7 +61,7 @@ def long_prompt(kernels: str) -> None:
     with backend_for(stock_bundle(), kernels=kernels) as backend:
         rig, ordinary, longest = Rig(backend), [], []
         for _ in range(ROUNDS):
-            stream = rig.submit(Job([[464] * 6], 500, Sampling(top_k=40)))
+            stream = rig.submit(Job([[464] * 6], 900, Sampling(top_k=40)))
             ordinary.append(statistics.median(step_s() for _ in range(40)))
             prompt, steps = rig.submit(Job([[464] * 768], 1)), []
             while prompt not in rig.finished_at:

@@ -18,12 +18,14 @@ def convert(source: Path, folder: Path) -> None:
 
 
 class Model:
-    def __init__(self, folder: Path, threads: int, attention: str) -> None:
+    def __init__(self, folder: Path, threads: int, attention: str, lookup: bool = False) -> None:
         self.version = genai.__version__.partition("-")[0]
         self._folder = folder
         self._properties = {"INFERENCE_NUM_THREADS": threads}
+        self._guessing = {"num_assistant_tokens": 3, "max_ngram_size": 3} if lookup else {}
+        options = self._properties | ({"prompt_lookup": True} if lookup else {})
         self._pipeline = genai.LLMPipeline(
-            str(folder), "CPU", ATTENTION_BACKEND=attention, **self._properties
+            str(folder), "CPU", ATTENTION_BACKEND=attention, **options
         )
 
     def generate(self, work: Work) -> list[int]:
@@ -34,6 +36,7 @@ class Model:
             top_k=work.top_k,
             top_p=work.top_p,
             temperature=work.temperature,
+            **self._guessing,
         )
         ids = np.array(work.prompt_ids, np.int64)
         inputs = genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))

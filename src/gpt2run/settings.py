@@ -71,6 +71,12 @@ class Settings(BaseModel):
     xla: bool | None = Field(
         None, description="Compile the float path with XLA. By default only on a GPU."
     )
+    prefix_cache: bool | None = Field(
+        None, description="Reuse the KV cache of a prompt's start. On by default, and int8 only."
+    )
+    speculation: bool | None = Field(
+        None, description="Guess tokens ahead from the text so far. By default on with int8."
+    )
     threads: int | None = Field(
         None, ge=1, le=256, description="Compute threads. By default the CPU quota, up to 16."
     )

@@ -190,3 +190,26 @@ def test_a_released_slot_keeps_the_tokens_that_it_was_told_to(backend):
 def test_the_vector_kernels_agree_bit_for_bit_with_any_thread_count(model):
     with backend_for(model, "avx2", threads=1) as one, backend_for(model, threads=3) as other:
         assert np.array_equal(all_logits(one, TEXT, 5), all_logits(other, TEXT))
+
+
+@settings(max_examples=10)
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 90), st.integers(1, 3), st.booleans()), min_size=2, max_size=5
+    )
+)
+def test_the_prefix_cache_and_speculation_change_no_token(model, sizes):
+    jobs = [
+        Job(
+            [TEXT[:prompt] + TEXT[:i]], 40, Sampling(0.3, seed=i, presence_penalty=penalised / 9), n
+        )
+        for i, (prompt, n, penalised) in enumerate(sizes)
+    ]
+    with backend_for(model, precision="int8") as backend:
+        texts = []
+        for features in ((), ("prefix_cache", "speculation")):
+            rig = Rig(backend, max_queue=99, features=features, kv_budget_bytes=8)
+            groups = [(rig.submit(job), rig.step(9))[0] for job in jobs]
+            rig.run()
+            texts.append([rig.tokens(group, i) for group in groups for i in range(group.job.size)])
+    assert texts[0] == texts[1]

@@ -1,6 +1,7 @@
 """One limit for several instances, with a real Redis and a real nginx."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,7 @@ import redis as redis_client
 import requests
 
 from gpt2run.errors import UserError
+from gpt2run.runner.rate_limit_store import RETRY_AFTER_S
 from gpt2run.settings import load_settings
 from tests.support.daemons import nginx, redis
 from tests.support.server import Server, wait_until
@@ -56,7 +58,9 @@ def test_without_its_store_an_instance_serves_under_its_own_limit(tiny_model, fa
         assert "a-password" not in server.log
         if fault == signal.SIGSTOP:
             process.send_signal(signal.SIGCONT)
-            wait_until(lambda: server.get("/?length=0") is None or "answers again" in server.log)
+            time.sleep(RETRY_AFTER_S + 0.5)
+            server.generate(length=1)
+            assert "answers again" in server.log
 
 
 @pytest.mark.parametrize("url", ["localhost:6379", "http://:a-password@host"])

@@ -59,8 +59,9 @@ def test_a_dead_or_stalled_runner_fails_open_requests_and_the_container(server, 
 @pytest.mark.slow
 def test_a_step_that_hangs_ends_the_container_even_when_its_client_has_left(slow_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import time\nfrom gpt2run.engine.kv_budget import KvBudget\n"
-        "KvBudget.take_releases = lambda *_: time.sleep(1000)\n"
+        "import time\nfrom gpt2run.engine.kv_budget import KvBudget, Release\n"
+        "KvBudget.take_changes = lambda _: [Release('slow', 0, 0)]\n"
+        "Release.apply = lambda *_: time.sleep(1000)\n"
     )
     with Server(model=slow_model, stall_s=3, env={"PYTHONPATH": str(tmp_path)}) as server:
         occupy(server, ENDLESS)[0].close()

@@ -41,6 +41,10 @@ class SumBackend:
         if kept := self.caches.pop(slot, [])[:keep_tokens]:
             self.caches[slot] = kept
 
+    def copy(self, source, slot, tokens):
+        assert len(self.caches[source]) >= tokens
+        self.caches[slot] = self.caches[source][:tokens]
+
 
 def sums(prompt_ids, count):
     tokens = list(prompt_ids)
@@ -49,9 +53,9 @@ def sums(prompt_ids, count):
     return tokens[len(prompt_ids) :]
 
 
-def card_of(backend, name="a", size_bytes=1):
+def card_of(backend, name="a", size_bytes=1, **features):
     sizes = (backend.n_vocab, backend.n_ctx, backend.end_id, backend.prefill_chunk)
-    return ModelCard(name, *sizes, size_bytes, kv_block_bytes=1)
+    return ModelCard(name, *sizes, size_bytes, kv_block_bytes=1, **features)
 
 
 class Rig:
@@ -60,10 +64,11 @@ class Rig:
     A model other than the first is a `SumBackend` that takes `load_s` to load.
     """
 
-    def __init__(self, backend=None, max_batch=4, max_queue=8, load_s=0.5, **limits):
+    def __init__(self, backend=None, max_batch=4, max_queue=8, load_s=0.5, features=(), **limits):
+        self.features = dict.fromkeys(features, True)
         self.backend = backend or SumBackend()
         self.clock = getattr(self.backend, "clock", Clock())
-        self.card, self.load_s = card_of(self.backend), load_s
+        self.card, self.load_s = card_of(self.backend, **self.features), load_s
         costs = Costs(self.card, calibrate(self.backend, self.card, max_batch, self.clock))
         self.engine = Engine(Limits(max_batch, max_queue, **limits), costs, self.clock)
         self.engine.loaded(self.card, self.backend, load_s)
@@ -72,7 +77,7 @@ class Rig:
         self.finished_at = {}
 
     def submit(self, job, model="a", size_bytes=1):
-        return self.engine.submit(job, card_of(self.backend, model, size_bytes))
+        return self.engine.submit(job, card_of(self.backend, model, size_bytes, **self.features))
 
     def step(self, count=1):
         for _ in range(count):

@@ -11,6 +11,8 @@ from gpt2run.models.shape import Floats
 class SessionBackend(ABC):
     """Holds one model, its session and its KV cache, and nothing global."""
 
+    screens = False
+
     def __init__(self, bundle: Bundle, prefill_chunk: int) -> None:
         self.bundle, shape = bundle, bundle.shape
         self.n_vocab, self.n_ctx, self.end_id = shape.n_vocab, shape.n_ctx, shape.end_id
@@ -23,11 +25,9 @@ class SessionBackend(ABC):
     def step(self, spans: list[Span]) -> list[Outcome]:
         with_logits = any(span.top_logprobs is not None for span in spans)
         try:
-            return unpack(spans, *self.run(pack(spans), with_logits))
+            return unpack(spans, *self.run(pack(spans, self.screens), with_logits), self.screens)
         finally:
-            getattr(
-                self.bundle, "require_unchanged", int
-            )()  # or that step read another model's weights
+            self.bundle.require_unchanged()  # or that step read another model's weights
 
     def logits(self, token_ids: list[int], slot: int = 0, start: int = 0) -> Floats:
         """[tokens, n_vocab]: the logits after each token, of at most `prefill_chunk`."""
@@ -43,6 +43,10 @@ class SessionBackend(ABC):
     @abstractmethod
     def release(self, slot: int, keep_tokens: int = 0) -> None:
         """Gives back the slot's memory beyond that many tokens, where that can be done."""
+
+    def copy(self, source: int, slot: int, tokens: int) -> None:
+        """Only the native path has a prefix cache."""
+        raise NotImplementedError
 
     def close(self) -> None:
         self.bundle.close()

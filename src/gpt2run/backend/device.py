@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gpt2run.backend.base import SessionBackend
 from gpt2run.backend.native.backend import NativeBackend
 from gpt2run.backend.native.build import Kernels, NativeUnavailable, load_kernels
-from gpt2run.backend.prefill import prefill_chunk
+from gpt2run.engine.types import CACHE_SLOTS
 from gpt2run.errors import UserError
 from gpt2run.host import machine, nvidia
 from gpt2run.models.bundle.reader import Bundle, BundleManifest
@@ -64,12 +64,9 @@ class Device:
     def kernels_name(self, precision: Precision) -> str:
         return self.kernels.name if precision == "int8" and self.kernels else "portable"
 
-    def prefill_chunk(self, precision: Precision) -> int:
-        return prefill_chunk(self.kernels_name(precision), bool(self.card))
-
     def open(self, bundle: Bundle, slots: int, precision: Precision) -> SessionBackend:
         if precision == "int8" and self.kernels:
-            return NativeBackend(bundle, slots, self.kernels, self.threads)
+            return NativeBackend(bundle, CACHE_SLOTS * slots, self.kernels, self.threads)
         from gpt2run.backend.portable.backend import Placement, PortableBackend
 
         xla = bool(self.card) if self._settings.xla is None else self._settings.xla

@@ -1,10 +1,6 @@
-"""How many prompt tokens a step takes on each path. The server and the planner both ask here."""
-
-from gpt2run.backend.native.instruction_sets import INSTRUCTION_SETS
-
-_CHUNKS: dict[str, int] = {name: each.prefill_chunk for name, each in INSTRUCTION_SETS.items()}
+"""The most prompt tokens that a step takes. The server and the planner both ask here."""
 
 
-def prefill_chunk(kernels: str = "portable", gpu: bool = False) -> int:
-    """`kernels` is as /ready gives it."""
-    return 128 if gpu else _CHUNKS.get(kernels, 32)
+def prefill_chunk(gpu: bool = False) -> int:
+    """The scheduler takes fewer while a stream waits. More would be no faster on a CPU."""
+    return 128 if gpu else 64

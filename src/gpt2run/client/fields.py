@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gpt2run.client.errors import ApiError
 from gpt2run.text.template import FieldError, Template
@@ -41,6 +41,10 @@ def whole_characters(value: Any) -> Any:
                 "or not UTF-8"
             ) from None
     return value
+
+
+def _random_if_unset(seed: int) -> int:
+    return secrets.randbits(31) if seed == -1 else seed
 
 
 IS_NUMBER = BeforeValidator(_not_a_flag)
@@ -88,9 +92,11 @@ class GenerationFields(ModelFields):
     deadline_ms: Annotated[int, Field(ge=1, le=86_400_000), IS_COUNT] | None = Field(
         None, description="Refuse at once unless the whole reply can be ready this soon."
     )
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), IS_NUMBER] = Field(
-        default_factory=lambda: secrets.randbits(31),
-        description="The same request and seed give the same text. By default a random one.",
+    seed: Annotated[
+        int, Field(ge=-(2**63), lt=2**64), IS_NUMBER, AfterValidator(_random_if_unset)
+    ] = Field(
+        default_factory=lambda: _random_if_unset(-1),
+        description="The same request and seed give the same text. By default, or if -1, random.",
     )
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100), IS_NUMBER] = Field(
         1.0, description="Above 1, tokens that have appeared become less likely."

@@ -122,7 +122,7 @@ class Generation:
             piece.token_ids.append(token_id)
             self._counts[update.index] += 1
             piece.offsets.append(continuation.length)
-            if token_id != model.card.end_id or not self.order.job.stop_at_end_token:
+            if token_id not in model.card.end_ids or not self.order.job.stop_at_end_token:
                 piece.text += continuation.add(model.tokenizer.token_bytes(token_id))
             if continuation.stopped:  # tokens that were made after it do not count
                 piece.finish = "stop"

@@ -1,6 +1,9 @@
 """What a worker knows of each model: its limits, its tokenizer and its template."""
 
+import functools
+import itertools
 import socket
+import string
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,10 +29,23 @@ class ServedModel:
     template: Template | None
     max_length: int | None = None
 
+    def shared_tokens(self, prompts: list[list[int]]) -> int:
+        """How many first tokens of each of these are the template's own text."""
+        if not self.template:
+            return 0
+        own = _fixed_start(self.tokenizer, self.template.prompt)
+        columns = zip(own, *prompts, strict=False)
+        return sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
+
     def capped(self, new_tokens: int) -> int:
         """Lowered to the server's and the template's limits."""
         limits = (self.max_length, self.template.length if self.template else None)
         return min([new_tokens, *filter(None, limits)])
+
+
+@functools.lru_cache(TOKENIZERS_KEPT)
+def _fixed_start(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    return tokenizer.encode(next(iter(string.Formatter().parse(prompt)), ("",))[0])
 
 
 class ServedModels:

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpt2run.engine.admission.costs import Costs, work_done
+from gpt2run.engine.admission.costs import Costs, work_done, work_of
 from gpt2run.engine.admission.gate import Gate
 from gpt2run.engine.residency import Load, Residency
-from gpt2run.engine.scheduler import Scheduler
+from gpt2run.engine.scheduler import Scheduler, Step
 from gpt2run.engine.sequence import Sequence, SequenceGroup
 from gpt2run.engine.types import (
     Backend,
@@ -43,6 +43,8 @@ class Timing:
     sequences: int
     prompt_tokens: int = 0
     new_tokens: int = 0
+    guesses: int = 0
+    right_guesses: int = 0
     first_token_waits_s: list[float] = field(default_factory=list)
 
 
@@ -60,9 +62,8 @@ class Engine:
     """One thread calls `run_round`. Any other may call the rest, and never waits for a step."""
 
     def __init__(self, limits: Limits, costs: Costs, clock: Callable[[], float]) -> None:
-        self.scheduler = Scheduler(
-            limits.max_batch, Residency(limits.weights_budget_bytes), limits.kv_budget_bytes
-        )
+        residency = Residency(limits.weights_budget_bytes)
+        self.scheduler = Scheduler(limits.max_batch, residency, costs, limits.kv_budget_bytes)
         self._lock, self._admitting = threading.Lock(), threading.Lock()
         self.gate = Gate(
             self.scheduler, self._lock, costs, limits.max_queue, limits.default_deadline_s
@@ -153,13 +154,14 @@ class Engine:
             steps, progress.load = self.scheduler.plan()
             if progress.load:
                 progress.evicted = {name: self._backends.pop(name) for name in progress.load.evict}
-            spans = {name: [s.span(count) for s, count in step] for name, step in steps.items()}
+            spans = {name: self._spans(step, started_at) for name, step in steps.items()}
+            changes = self.scheduler.kv.take_changes()
         report_due = bool(steps) and started_at >= self._next_report_at
         if report_due:
             self._next_report_at = started_at + REPORT_EVERY_S
 
-        for name, slot, keep_tokens in self.scheduler.kv.take_releases():
-            self._backends[name].release(slot, keep_tokens)
+        for change in changes:
+            change.apply(self._backends[change.model])
         for name, step in steps.items():
             outcomes = self._backends[name].step(spans[name])
             with self._lock:
@@ -177,6 +179,20 @@ class Engine:
         self._stepping = bool(steps) and self.scheduler.has_work
         return progress
 
+    def _spans(self, step: Step, now: float) -> list[Span]:
+        """A guess is fed if its chance of saving a token is worth the time that it adds."""
+        model, scheduler = step[0][0].group.model, self.scheduler
+        full = len(scheduler.running) >= max(scheduler.max_batch, 2)
+        if not model.speculation or full or any(each.uncached > 1 for each, _ in step):
+            return [sequence.span(count) for sequence, count in step]
+        cost = self._costs.step(model)
+        step_s = cost.predict(work_of((each.cached, 1) for each, _ in step))
+        least_chance = min(max(cost.guess_s / step_s, 0.05), 0.25) * len(step)
+        for each, _ in step:  # a miss must not make anyone late
+            if now + cost.margin * step_s * (each.max_length - each.cached) > each.group.cut_at:
+                least_chance = 1
+        return [each.span(1, each.guesser.guess(each.token_ids, least_chance)) for each, _ in step]
+
     def _record(
         self, sequence: Sequence, span: Span, outcome: Outcome, timing: Timing, report_due: bool
     ) -> bool:
@@ -189,6 +205,8 @@ class Engine:
         drew = sequence.generated > before
         first = drew and not before
         timing.new_tokens += sequence.generated - before
+        timing.guesses += max(0, len(span.draws) - 1)
+        timing.right_guesses += max(0, sequence.generated - before - 1)
         if first:
             timing.first_token_waits_s.append(self._last_step_at - sequence.group.arrived_at)
         if reason:

@@ -41,11 +41,15 @@ class LogitAdjustments:
     """
 
     def __init__(
-        self, sampling: Sampling, prompt_ids: Iterable[int], end_id: int = 0, min_tokens: int = 0
+        self,
+        sampling: Sampling,
+        prompt_ids: Iterable[int],
+        end_ids: tuple[int, ...] = (),
+        min_tokens: int = 0,
     ) -> None:
-        """`end_id` is ruled out until `min_tokens` have been counted."""
+        """`end_ids` are ruled out until `min_tokens` have been counted."""
         self.table = array("d")  # flat (token, repetition penalty, addend)
-        self._sampling, self._end_id, self._end_wait = sampling, end_id, min_tokens
+        self._sampling, self._end_ids, self._end_wait = sampling, end_ids, min_tokens
         self._rows: dict[int, int] = {}
         self._generated: Counter[int] = Counter()
         self._prompt = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
@@ -54,7 +58,7 @@ class LogitAdjustments:
             or sampling.presence_penalty
             or sampling.frequency_penalty
         )
-        for token_id in (*self._prompt, *sampling.logit_bias, *[end_id] * bool(min_tokens)):
+        for token_id in (*self._prompt, *sampling.logit_bias, *end_ids * bool(min_tokens)):
             self._refresh(token_id)
 
     def count(self, token_id: int) -> None:
@@ -63,7 +67,8 @@ class LogitAdjustments:
             self._refresh(token_id)
         if self._end_wait:
             self._end_wait -= 1
-            self._refresh(self._end_id)
+            for end_id in self._end_ids:
+                self._refresh(end_id)
 
     def after(self, token_id: int) -> "LogitAdjustments":
         """What these would be if that token came next. They do not change."""
@@ -81,7 +86,7 @@ class LogitAdjustments:
         addend = sampling.logit_bias.get(token_id, 0.0)
         if count:
             addend -= sampling.presence_penalty + count * sampling.frequency_penalty
-        if token_id == self._end_id and self._end_wait:
+        if token_id in self._end_ids and self._end_wait:
             addend = -math.inf
         at = self._rows.setdefault(token_id, len(self.table))
         self.table[at : at + 3] = array("d", (token_id, penalty, addend))

@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from typing import NamedTuple, TypeVar
 
+from gpt2run.engine.admission.costs import Costs
 from gpt2run.engine.kv_budget import KvBudget
+from gpt2run.engine.prefix_cache import NoPrefixCache, PrefixCache
 from gpt2run.engine.residency import Load, Residency
 from gpt2run.engine.sequence import Sequence, SequenceGroup
 
@@ -20,10 +22,13 @@ class Round(NamedTuple):
 class Scheduler:
     """Continuous batching, shared fairly among clients and then among each one's requests."""
 
-    def __init__(self, max_batch: int, residency: Residency, kv_bytes: float = math.inf) -> None:
+    def __init__(
+        self, max_batch: int, residency: Residency, costs: Costs, kv_bytes: float = math.inf
+    ) -> None:
         self.max_batch = max_batch
         self.kv = KvBudget(max_batch, kv_bytes)
-        self.residency = residency
+        self.residency, self._costs = residency, costs
+        self._cache = PrefixCache(self.kv)
         self.running: list[Sequence] = []  # in order of starting
         self.waiting: dict[SequenceGroup, list[Sequence]] = {}
         self._slots_of: Counter[str] = Counter()  # by client
@@ -67,7 +72,8 @@ class Scheduler:
             else:
                 steps.setdefault(name, []).append((sequence, 1))
         for name, sequences in prefilling.items():
-            chunk = sequences[0].group.model.prefill_chunk
+            streams = len(self.running) - sum(map(len, prefilling.values()))
+            chunk = self._costs.prefill_chunk(sequences[0].group.model, streams)
             steps.setdefault(name, []).extend(_share_prefill(sequences, chunk))
         return Round(steps, load)
 
@@ -80,10 +86,11 @@ class Scheduler:
             twin.group, twin.token_ids = groups[sequence.group], sequence.token_ids.copy()
             return twin
 
-        twin = Scheduler(self.max_batch, self.residency.clone())
+        twin = Scheduler(self.max_batch, self.residency.clone(), self._costs)
         twin.running = list(map(twin_of, self.running))
         twin.waiting = {groups[t]: list(map(twin_of, queue)) for t, queue in self.waiting.items()}
         twin.kv, twin._slots_of = self.kv.clone(), self._slots_of.copy()
+        twin._cache = NoPrefixCache(twin.kv)
         return twin
 
     def _fill_slots(self) -> None:
@@ -92,7 +99,13 @@ class Scheduler:
         Length plays no part in the order, and nothing overtakes a sequence that waits for memory.
         """
         resident, slots_of = self.residency.resident, self._slots_of
-        while ready := [g for g in self.waiting if g.pinned and g.model.name in resident]:
+        while ready := [
+            group
+            for group, queue in self.waiting.items()
+            if group.pinned
+            and group.model.name in resident
+            and not (group.running and self._awaits_sibling(queue[0]))
+        ]:
             group = min(ready, key=lambda g: (slots_of.get(g.client, 0), g.running, g.arrived_at))
             sequence = self.waiting[group][0]
             while len(self.running) >= self.max_batch or not self.kv.fits(
@@ -101,10 +114,21 @@ class Scheduler:
                 if not self._pause_for(group):
                     return
             self._leave_queue(sequence)
-            sequence.slot = self.kv.reserve(group.model, sequence.max_length)
+            self._cache.start(sequence, self.running)
             group.running += 1
             slots_of[group.client] += 1
             self.running.append(sequence)
+
+    def _awaits_sibling(self, sequence: Sequence) -> bool:
+        """Another sample is reading its prompt, which it can then copy."""
+        group, number = sequence.group, sequence.prompt_number
+        if number in group.prompts_read or not sequence.shares_prompt:
+            return False
+        siblings = [s for s in self.running if s.group is group and s.prompt_number == number]
+        if any(each.cached >= each.prompt_length for each in siblings):
+            group.prompts_read |= {number}
+            return False
+        return bool(siblings)
 
     def _pause_for(self, group: SequenceGroup) -> bool:
         """Pauses a sequence of whoever runs at least two more, so no two ever take turns.
@@ -133,10 +157,11 @@ class Scheduler:
         return True
 
     def _vacate(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
         group = sequence.group
         self.running.remove(sequence)
-        self.kv.free(sequence.slot)
+        self._cache.leave(sequence)
+        if sequence.cached >= sequence.prompt_length:
+            group.prompts_read |= {sequence.prompt_number}
         group.running -= 1
         self._slots_of[group.client] -= 1
         if not self._slots_of[group.client]:

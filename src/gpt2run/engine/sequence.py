@@ -4,7 +4,10 @@ import math
 from functools import cached_property
 
 from gpt2run.engine.sampling import LogitAdjustments, RandomStream
+from gpt2run.engine.speculation import Guesser
 from gpt2run.engine.types import FinishReason, Job, ModelCard, Outcome, Score, Span, Update
+
+SHARED_FROM_TOKENS = 12
 
 
 class SequenceGroup:
@@ -17,6 +20,7 @@ class SequenceGroup:
         self.due_at = math.inf  # its deadline
         self.cut_at = math.inf  # when it is ended with what it has
         self.pinned = False  # it may start once its model is loaded, and keeps that loaded
+        self.prompts_read: frozenset[int] = frozenset()  # by number
         self.running, self.unfinished = 0, job.size
         self.sequences = [Sequence(self, index) for index in range(job.size)]
 
@@ -34,7 +38,8 @@ class Sequence:
 
     def __init__(self, group: SequenceGroup, index: int) -> None:
         self.group, self.job, self.index = group, group.job, index
-        self.token_ids = self.job.prompts[index // self.job.samples].copy()
+        self.prompt_number = index // self.job.samples
+        self.token_ids = self.job.prompts[self.prompt_number].copy()
         self.cached = 0
         self.prompt_length = len(self.token_ids)
         self.max_length = self.prompt_length + self.job.max_tokens
@@ -63,6 +68,16 @@ class Sequence:
     def scores_prompt(self) -> bool:
         return self.job.score_prompt and not self.generated
 
+    @property
+    def shares_prompt(self) -> bool:
+        """Its prompt is worth reading once for all of its samples."""
+        worthwhile = self.job.samples > 1 and self.prompt_length > SHARED_FROM_TOKENS
+        return worthwhile and self.group.model.prefix_cache and not self.job.score_prompt
+
+    @cached_property
+    def guesser(self) -> Guesser:
+        return Guesser()
+
     @cached_property
     def _random(self) -> RandomStream:
         return RandomStream(self.job.sampling, self.index % self.job.samples)
@@ -71,7 +86,7 @@ class Sequence:
     def _adjustments(self) -> LogitAdjustments:
         job, prompt_ids = self.job, self.token_ids[: self.prompt_length]
         min_tokens = job.min_tokens if job.stop_at_end_token else 0
-        return LogitAdjustments(job.sampling, prompt_ids, self.group.model.end_id, min_tokens)
+        return LogitAdjustments(job.sampling, prompt_ids, self.group.model.end_ids, min_tokens)
 
     def span(self, count: int, guesses: tuple[int, ...] = ()) -> Span:
         """Feeds `count` of the uncached tokens. If those are the last, it draws the next one.
@@ -107,7 +122,7 @@ class Sequence:
             self._adjustments.count(token_id)
             if outcome.scores:
                 self._scores.append(outcome.scores[len(span.next_ids) + number])
-            if token_id == self.group.model.end_id and self.job.stop_at_end_token:
+            if self.job.stop_at_end_token and token_id in self.group.model.end_ids:
                 return "stop"
             if guesses[number : number + 1] != [token_id]:
                 break

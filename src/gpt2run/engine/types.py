@@ -8,6 +8,9 @@ from msgspec import Struct
 FinishReason = Literal["length", "stop", "deadline", "shutdown", "cancelled"]
 
 KV_BLOCK = 64  # the tokens in which the KV cache is stored and budgeted
+# With a prefix cache, a model has this many slots for each sequence of the batch. They are only
+# address space: what they hold counts against the one budget.
+CACHE_SLOTS = 2
 
 
 def kv_blocks(tokens: int) -> int:
@@ -43,6 +46,7 @@ class Job(Struct, frozen=True):
     model: str = ""  # empty for the default
     deadline_s: float | None = None  # from its arrival; None takes the server's default
     elapsed_s: float = 0  # since its arrival
+    shared_tokens: int = 0  # the start of each prompt that is a template's own, and no one's secret
     client: str = ""  # its key or address, by which the server is shared and limited
 
     @property
@@ -127,9 +131,16 @@ class ModelCard(Struct, frozen=True):
     n_vocab: int
     n_ctx: int
     end_id: int
-    prefill_chunk: int  # prompt tokens that one step may take without holding up the others
+    prefill_chunk: int  # the most prompt tokens that one step takes
     size_bytes: int = 0  # against the weights cache
     kv_block_bytes: int = 0  # against the KV cache's budget; 0 if `size_bytes` counts it all
+    prefix_cache: bool = False
+    speculation: bool = False
+    more_end_ids: tuple[int, ...] = ()
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return (self.end_id, *self.more_end_ids)
 
 
 class Backend(Protocol):
@@ -139,5 +150,8 @@ class Backend(Protocol):
 
     def release(self, slot: int, keep_tokens: int = 0) -> None:
         """The slot's KV cache beyond that many tokens is not needed, and may be given back."""
+
+    def copy(self, source: int, slot: int, tokens: int) -> None:
+        """Gives `slot` the KV cache of that many first tokens of `source`."""
 
     def close(self) -> None: ...

@@ -8,6 +8,7 @@ MANIFEST, WEIGHTS, VOCABULARY = BUNDLE_FILES = (
     "weights.bin",
     "vocabulary.json",
 )
+SCREEN = "screen.bin"  # a further file of an int8 bundle
 NANOGPT_FILE = "ckpt.pt"
 # A transformers export's and nanoGPT's, in order of preference.
 WEIGHT_FILES = (

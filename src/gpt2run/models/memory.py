@@ -11,6 +11,7 @@ from gpt2run.console.wording import size_text
 from gpt2run.engine.types import KV_BLOCK, kv_blocks
 from gpt2run.errors import UserError
 from gpt2run.models.bundle.layout import padded, weights_bytes
+from gpt2run.models.bundle.screen import screen_bytes
 from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
 
@@ -40,8 +41,10 @@ def context_bytes(shape: Shape, precision: Precision) -> int:
 
 def resident_bytes(shape: Shape, precision: Precision) -> int:
     """The weights that stay in memory. The native path reads embeddings from the file."""
-    embeddings = 2 * (shape.n_vocab + shape.n_ctx) * shape.n_embd if precision == "int8" else 0
-    return weights_bytes(shape, precision) - embeddings
+    if precision != "int8":
+        return weights_bytes(shape, precision)
+    embeddings = 2 * (shape.n_vocab + shape.n_ctx) * shape.n_embd
+    return weights_bytes(shape, precision) - embeddings + screen_bytes(shape)
 
 
 def conversion_bytes(shape: Shape) -> int:

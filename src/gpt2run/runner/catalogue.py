@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpt2run.backend.base import SessionBackend
 from gpt2run.backend.device import Device
+from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.console.wording import excerpt, size_text
 from gpt2run.engine.types import Backend, ModelCard, Refusal, Refused
 from gpt2run.errors import UserError
@@ -185,7 +186,8 @@ class Catalogue:
         files = 0  # that take memory beside the weights that are resident
         if bundle.written_here and machine.files_take_memory() and not self.device.card:
             mapped = resident_bytes(shape, precision) if precision == "int8" else 0
-            files = bundle.manifest.weights.bytes - mapped
+            further = sum(each.bytes for each in bundle.manifest.files.values())
+            files = max(0, bundle.manifest.weights.bytes + further - mapped)
         host = self._host
         if precision != "int8":  # from now on TensorFlow's Python package is in memory too
             host = MemoryBudget.on_host(self.memory_limit, settings.workers, precision)
@@ -210,5 +212,13 @@ class Catalogue:
                 f"{size_text(plan.weights_bytes)}"
             )
         self.plan, self._host = plan, host
-        chunk = self.device.prefill_chunk(precision)
-        return ModelCard(name, shape.n_vocab, shape.n_ctx, shape.end_id, chunk, size + files, block)
+        native = precision == "int8"
+        return ModelCard(
+            *(name, shape.n_vocab, shape.n_ctx, shape.end_id),
+            prefill_chunk(gpu=bool(self.device.card)),
+            more_end_ids=bundle.end_ids[1:],
+            size_bytes=size + files,
+            kv_block_bytes=block,
+            prefix_cache=native and settings.prefix_cache is not False,
+            speculation=native if settings.speculation is None else settings.speculation,
+        )

@@ -33,6 +33,7 @@ class Metrics:
         self._requests = counter("requests", "Requests, by how they ended.", "route", "outcome")
         self._deadlines = counter("deadlines", "Admitted requests that ran to an end.", "result")
         self._tokens = counter("tokens", "Tokens computed.", "model", "kind")
+        self._guesses = counter("guesses", "Tokens that speculation fed.", "result")
         self._busy = counter("busy_seconds", "Time spent in steps.", "model")
         self._loads = counter("model_loads", "Models loaded.", "model")
         self._evictions = counter("model_evictions", "Models evicted.", "model")
@@ -48,6 +49,9 @@ class Metrics:
             self._tokens.labels(timing.model, "generated").inc(timing.new_tokens)
             if timing.prompt_tokens:
                 self._tokens.labels(timing.model, "prompt").inc(timing.prompt_tokens)
+            if timing.guesses:
+                self._guesses.labels("right").inc(timing.right_guesses)
+                self._guesses.labels("wrong").inc(timing.guesses - timing.right_guesses)
             self._batch.observe(timing.sequences)
             for wait_s in timing.first_token_waits_s:
                 self._first_token_s.observe(wait_s)

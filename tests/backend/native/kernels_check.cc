@@ -20,17 +20,29 @@ static void check(bool condition, const char* what) {
   std::exit(1);
 }
 
+static uint32_t digest;  // of every result so far, to compare instruction sets bit for bit
+
 static void check_close(const Floats& a, const Floats& b, float tolerance, const char* what) {
   for (size_t i = 0; i < a.size(); ++i) {
+    uint32_t bits;
+    std::memcpy(&bits, &a[i], sizeof bits);
+    digest = digest * 31 + (a[i] ? bits : 0);
     check(std::fabs(a[i] - b[i]) <= tolerance * (1 + std::fabs(b[i])), what);
   }
+}
+
+// Nearly normal, and the same with any standard library.
+static float bell() {
+  int sum = 0;
+  for (int i = 0; i < 3; ++i) sum += int(generator() % 20001) - 10000;
+  return sum / 10000.0f;
 }
 
 // Rows of `width` normal values, padded with zeros.
 static Floats noise(int rows, int width, float spread) {
   Floats values(size_t(rows) * padded(width));
   for (size_t i = 0; i < values.size(); ++i) {
-    if (int(i % padded(width)) < width) values[i] = spread * std::normal_distribution<float>()(generator);
+    if (int(i % padded(width)) < width) values[i] = spread * bell();
   }
   return values;
 }
@@ -46,6 +58,10 @@ static void check_rows(const Kernels& kernels, int n, float spread) {
   const float scale = kernels.narrow(x.data(), padded(n), bytes.data());
   check(scale == kReference.narrow(x.data(), padded(n), plain_bytes.data()), "narrow's scale");
   check(bytes == plain_bytes, "narrow");
+  std::vector<Block> blocks(padded(n) / kBlock), plain_blocks(blocks);
+  kernels.quantise(x.data(), padded(n), blocks.data(), 1);
+  kReference.quantise(x.data(), padded(n), plain_blocks.data(), 1);
+  check(!std::memcmp(blocks.data(), plain_blocks.data(), blocks.size() * sizeof(Block)), "quantise");
   WideBlock wide, plain_wide;
   kernels.quantise_wide(x.data(), gain.data(), &wide);
   kReference.quantise_wide(x.data(), gain.data(), &plain_wide);
@@ -64,9 +80,13 @@ static void check_rows(const Kernels& kernels, int n, float spread) {
 // `extreme` makes every product as large as it can be, which is where 16-bit sums would saturate.
 static void check_linear(Machine machine, int rows, int inputs, int outputs, bool extreme) {
   std::vector<uint8_t> weights(size_t(padded(inputs)) * padded(outputs));
-  for (uint8_t& weight : weights) weight = extreme ? generator() % 2 * 255 : generator();
+  for (size_t i = 0; i < weights.size(); ++i) {  // the first outputs have equal weights all along
+    weights[i] = !extreme ? generator() : (i / 4 % kBlock < 8 ? i / 4 : generator()) % 2 * 255;
+  }
   Floats x = noise(rows, inputs, 3);
-  for (float& value : x) value = extreme && value ? std::copysign(1e6f, value) : value;
+  for (size_t i = 0; extreme && i < x.size(); ++i) {  // the first row is all positive
+    if (x[i]) x[i] = std::copysign(1e6f, int(i) < inputs ? 1 : x[i]);
+  }
   const Floats scale = noise(1, outputs, 1e-3f), bias = noise(1, outputs, 1);
   const Floats residual = noise(rows, outputs, 1);
   for (bool gelu : {false, true}) {
@@ -78,9 +98,36 @@ static void check_linear(Machine machine, int rows, int inputs, int outputs, boo
   }
 }
 
-static void check_attend(Machine machine, int heads, int size, int window, float spread) {
-  const Span spans[] = {{1, 0, window}, {0, 0, 1}};
-  const Floats qkv = noise(window + 1, 3 * heads * size, spread);
+static void check_screen(Machine machine, int rows, int inputs, int vocabulary) {
+  const int width = padded(inputs), outputs = padded(vocabulary + 1);
+  std::vector<uint8_t> strips(size_t(width) * outputs), by_token(strips), coarse(strips.size() / 4);
+  for (uint8_t& four : coarse) four = generator();
+  for (int o = 0; o < outputs; ++o) {
+    for (int i = 0; i < width; ++i) {
+      strips[o / kBlock * kBlock * width + (i / 4 * kBlock + o % kBlock) * 4 + i % 4] =
+          by_token[o * width + i] = generator();
+    }
+  }
+  const Floats x = noise(rows, inputs, 3), scale = noise(1, outputs, 1e-3f), bias = noise(1, outputs, 1);
+  const Linear layer = {inputs, vocabulary + 1, strips.data(), scale.data(), bias.data(), nullptr, nullptr, 0, false};
+  const Screen copies = {coarse.data(), scale.data(), by_token.data(), 100};
+  Floats whole(size_t(rows) * outputs), screened(whole), plain(whole);
+  linear(machine, layer, x.data(), rows, nullptr, whole.data());
+  screen(machine, layer, copies, x.data(), rows, screened.data());
+  screen({kReference, Pool::of(1)}, layer, copies, x.data(), rows, plain.data());
+  int scored = 0;
+  for (size_t i = 0; i < whole.size(); ++i) {
+    if (int(i % outputs) >= vocabulary) continue;
+    check(std::isinf(screened[i]) == std::isinf(plain[i]), "the candidates");
+    check(std::isinf(screened[i]) || screened[i] == whole[i], "a candidate's logit");
+    scored += !std::isinf(screened[i]);
+  }
+  check(scored > 20 * rows && scored < 300 * rows, "the number of candidates");
+}
+
+static void check_attend(Machine machine, int heads, int size, int n_ctx, float spread) {
+  const Span spans[] = {{1, 0, n_ctx}, {0, 0, 1}};
+  const Floats qkv = noise(n_ctx + 1, 3 * heads * size, spread);
   Floats results[2];
   for (int plain : {0, 1}) {
     KvCache cache = {nullptr, 0, 0, heads, size, n_ctx};
@@ -138,6 +185,7 @@ int main() {
   for (const char* name : {GPT2RUN_INSTRUCTION_SETS}) {
     const Kernels* kernels = find_kernels(name);
     if (!kernels) continue;
+    generator.seed(digest = 0);
     const Machine machine = {*kernels, Pool::of(3)};
     for (int n : {1, 63, 64, 65, 1600}) {
       for (float spread : {0.0f, 1e-6f, 1.0f, 1e6f}) check_rows(*kernels, n, spread);
@@ -146,9 +194,10 @@ int main() {
     for (int rows : {1, 2, 3, 4, 5, 13, 17, 67}) {
       for (bool extreme : {false, true}) check_linear(machine, rows, 129 + rows, 200 - rows, extreme);
     }
+    for (int rows : {1, 2, 3, 6}) check_screen(machine, rows, 63 + rows, 700 + rows);
     for (int size : {1, 24, 64, 80}) {
       for (float spread : {1.0f, 1e5f}) check_attend(machine, 2, size, 66 + size % 7, spread);
     }
-    std::printf("%s agrees\n", name);
+    std::printf("%s agrees, digest %08x\n", name, digest);
   }
 }

@@ -1,6 +1,9 @@
 import re
+import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,18 +15,55 @@ from gpt2run.settings import load_settings
 from tests.support.backends import backend_for, fetched
 
 
-@pytest.mark.slow
-def test_every_kernel_agrees_with_the_plain_one_under_the_sanitisers(tmp_path):
-    files = {f: flags for f, flags in build.source_flags().items() if f.name != "ops.cc"}
-    files[Path(__file__).with_name("kernels_check.cc")] = []
-    sanitise = ["c++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
-    for file, flags in files.items():
-        options = [*build.FLAGS, "-O1", *flags, f"-I{build.SOURCES}"]
-        subprocess.run([*sanitise, *options, "-c", file], cwd=tmp_path, check=True)
-    subprocess.run([*sanitise, *tmp_path.glob("*.o"), "-o", tmp_path / "check"], check=True)
-    done = subprocess.run([tmp_path / "check"], capture_output=True, text=True, timeout=300)
+def checked(folder, machine="", compiler=("c++",), runner=(), change=lambda flags: flags):
+    """Builds and runs kernels_check.cc, and gives the digest of each instruction set's results."""
+    files = {f: flags for f, flags in build.source_flags(machine).items() if f.name != "ops.cc"}
+    files[Path(__file__).with_name("kernels_check.cc")] = files[build.SOURCES / "dispatch.cc"]
+    common = [*compiler, *build.FLAGS, "-O1", f"-I{build.SOURCES}"]
+    with ThreadPoolExecutor(2) as pool:
+        commands = [[*common, *change(flags), "-c", file] for file, flags in files.items()]
+        list(pool.map(partial(subprocess.run, cwd=folder, check=True), commands))
+    subprocess.run([*common, *folder.glob("*.o"), "-o", folder / "check"], check=True)
+    done = subprocess.run([*runner, folder / "check"], capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"{build.load_kernels(load_settings().cache_dir).name} agrees" in done.stdout
+    return dict(re.findall(r"(\S+) agrees, digest (\w+)", done.stdout))
+
+
+@pytest.fixture(scope="module")
+def own_digest(tmp_path_factory):
+    sanitise = ["c++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    digests = checked(tmp_path_factory.mktemp("own"), compiler=sanitise)
+    del digests["reference"]
+    return digests
+
+
+@pytest.mark.slow
+def test_every_kernel_agrees_with_the_plain_one_under_the_sanitisers(own_digest):
+    assert build.load_kernels(load_settings().cache_dir).name in own_digest
+    assert len(set(own_digest.values())) == 1
+
+
+@pytest.mark.slow
+def test_neon_gives_the_same_bits_under_qemu(tmp_path, own_digest):
+    if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+        pytest.skip("it needs g++-aarch64-linux-gnu and qemu-user")
+    digests = checked(tmp_path, "aarch64", ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"])
+    assert digests["neon"] in own_digest.values()
+    older = ["qemu-aarch64", "-cpu", "cortex-a53", tmp_path / "check"]
+    assert "neon" not in subprocess.run(older, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_avx512_gives_the_same_bits_when_emulated(tmp_path, own_digest):
+    def emulate(flags):
+        if "-mavx512f" in flags:
+            return ["-mavx2", "-mfma", "-Wno-psabi", f"-I{Path(__file__).with_name('emulated')}"]
+        return [re.sub(r'supports\("avx512\w+', 'supports("avx2', flag) for flag in flags]
+
+    if "avx2" not in own_digest or not Path("/usr/include/simde").exists():
+        pytest.skip("it needs AVX2 and libsimde-dev")
+    digests = checked(tmp_path, change=emulate)
+    assert digests["avx512"] == digests["avx512-vnni"] == own_digest["avx2"]
 
 
 @pytest.fixture(
@@ -33,7 +73,7 @@ def no_kernels(request, tmp_path, monkeypatch):
     """Takes the native path away, and gives the words that should explain it."""
     monkeypatch.setenv("GPT2RUN_CACHE_DIR", str(tmp_path / "cache"))
     if request.param == "no vectors":
-        monkeypatch.setattr("platform.machine", lambda: "arm64")
+        monkeypatch.setattr("platform.machine", lambda: "riscv64")
         monkeypatch.setenv("CXX", "false")
         return "no vector kernel|could not build"
     if request.param == "a broken library":

@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import sys
 from array import array
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpt2run.backend.base import SessionBackend
 from gpt2run.backend.batch import COLUMNS, Batch
@@ -16,27 +16,34 @@ from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.engine.types import kv_blocks
 from gpt2run.models.bundle.layout import padded
 from gpt2run.models.bundle.reader import Bundle
+from gpt2run.models.bundle.screen import screen_layout
 from gpt2run.models.memory import kv_block_bytes
 from gpt2run.models.shape import Floats, Shape
+
+# The tokens that screening scores exactly. With fewer, it begins to miss some of the best 64.
+CANDIDATES = 1536
 
 
 class NativeBackend(SessionBackend):
     def __init__(self, bundle: Bundle, slots: int, kernels: Kernels, threads: int) -> None:
-        super().__init__(bundle, prefill_chunk(kernels.name))
+        super().__init__(bundle, prefill_chunk())
         kernels.load()
         self._cache = _KvCache(bundle.shape, slots)
         graph = Graph()
-        feeds = _Feeds(*map(graph.placeholder, "iiidd"))
+        feeds = _Feeds(*map(graph.placeholder, "iiiddi"))
         ops = _Native(graph, bundle, feeds, self._cache, kernels.name, threads)
-        hidden = residual_stream(ops, bundle.shape.n_layer)
-        picked = graph.add("GptGather", hidden, feeds.logit_rows, width=bundle.shape.n_embd)
-        self._logits = ops.linear(picked, "head", norm="head_norm")
+        hidden = residual_stream(ops, bundle.shape.n_layer, ops.pick)
+        self.screens = bundle.screen is not None
+        self._logits = (
+            ops.screen(hidden) if self.screens else ops.linear(hidden, "head", "head_norm")
+        )
         self._tokens = ops.sample(self._logits)
         self._session = Session(graph, feeds, threads)
 
     def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], "Floats | None"]:
         fetches = [self._tokens, self._logits] if with_logits else [self._tokens]
-        results = self._session.run(list(zip(batch, COLUMNS, strict=True)), fetches)
+        tables = [*zip(batch[:5], COLUMNS, strict=True), (array("i", [batch.screened]), 1)]
+        results = self._session.run(tables, fetches)
         tokens = array("i", results[0]).tolist()
         if not with_logits:
             return tokens, None
@@ -47,6 +54,11 @@ class NativeBackend(SessionBackend):
 
     def release(self, slot: int, keep_tokens: int = 0) -> None:
         self._cache.release(slot, keep_tokens)
+
+    def copy(self, source: int, slot: int, tokens: int) -> None:
+        cache = self._cache
+        size = kv_blocks(tokens) * cache.block_bytes
+        cache.memory.move(slot * cache.slot_bytes, source * cache.slot_bytes, size)
 
     def close(self) -> None:
         self._session.close()
@@ -88,6 +100,7 @@ class _Feeds(NamedTuple):
     logit_rows: Output
     draws: Output
     adjustments: Output
+    screened: Output
 
 
 class _Native:
@@ -127,22 +140,32 @@ class _Native:
         gelu: bool = False,
         residual: Output | None = None,
     ) -> Output:
+        residuals = [] if residual is None else [residual]
+        return self._add("GptLinear", x, residuals, **self._dense(name, norm, gelu))
+
+    def pick(self, x: Output) -> Output:
+        return self._add("GptGather", x, self._feeds.logit_rows, width=self._shape.n_embd)
+
+    def screen(self, x: Output) -> Output:
+        assert self._bundle.screen is not None
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._bundle.screen))
+        arrays = {name: start + place.offset for name, place in screen_layout(self._shape).items()}
+        layer = self._dense("head", "head_norm", gelu=False) | arrays
+        return self._add("GptScreen", x, self._feeds.screened, candidates=CANDIDATES, **layer)
+
+    def _dense(self, name: str, norm: str, gelu: bool) -> dict[str, Any]:
         address, (width_in, width_out) = self._bundle.address, self._bundle.tensors[f"{name}/w"]
-        return self._add(
-            "GptLinear",
-            x,
-            [] if residual is None else [residual],
-            width_in=width_in,
-            width_out=width_out,
-            weights=address(f"{name}/w"),
-            scale=address(f"{name}/w/scale"),
-            bias=address(f"{name}/b"),
-            gain=address(f"{norm}/g") if norm else 0,
-            shift=address(f"{norm}/b") if norm else 0,
-            epsilon=self._shape.epsilon,
-            gelu=gelu,
-            **self._machine,
-        )
+        return self._machine | {
+            "width_in": width_in,
+            "width_out": width_out,
+            "weights": address(f"{name}/w"),
+            "scale": address(f"{name}/w/scale"),
+            "bias": address(f"{name}/b"),
+            "gain": address(f"{norm}/g") if norm else 0,
+            "shift": address(f"{norm}/b") if norm else 0,
+            "epsilon": self._shape.epsilon,
+            "gelu": gelu,
+        }
 
     def attend(self, qkv: Output, layer: int) -> Output:
         cache = self._cache

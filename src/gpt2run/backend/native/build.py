@@ -59,7 +59,7 @@ def load_kernels(cache_dir: Path, wanted: Literal["auto", KernelsName] = "auto")
     raise NativeUnavailable(
         f"this CPU cannot run {wanted}"
         if wanted != "auto"
-        else "there is no vector kernel for this CPU (it needs AVX2)"
+        else "there is no vector kernel for this CPU (it needs AVX2, or NEON with dot products)"
     )
 
 
@@ -87,13 +87,25 @@ def build_ops(cache_dir: Path) -> Path:
     for file in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
         key.update(file.read_bytes())
     library = cache_dir / "kernels" / f"ops-{key.hexdigest()[:16]}.so"
-    if os.path.exists(library):
+    if _is_whole(library):
         return library
     library = writable_folder(library.parent) / library.name
-    if not library.exists():
+    if not _is_whole(library):
         with tempfile.TemporaryDirectory(dir=library.parent) as work:
-            _compile(Path(work)).replace(library)
+            built = _compile(Path(work))
+            digest = hashlib.sha256(built.read_bytes()).hexdigest()
+            library.with_suffix(".sha256").write_text(digest)
+            built.replace(library)
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a damaged one could crash the process."""
+    try:
+        digest = hashlib.sha256(library.read_bytes()).hexdigest()
+        return digest.encode() == library.with_suffix(".sha256").read_bytes()
+    except OSError:
+        return False
 
 
 def _compile(work: Path) -> Path:

@@ -114,7 +114,7 @@ class PortableBackend(SessionBackend):
         """One run advances every sequence that is generating, and one each longer span."""
         ids, all_spans, all_rows, all_draws, all_adjustments = (
             np.asarray(table).reshape(-1, columns) if columns > 1 else np.asarray(table)
-            for table, columns in zip(batch, COLUMNS, strict=True)
+            for table, columns in zip(batch[:5], COLUMNS, strict=True)
         )
         buckets, drawn_rows = self._buckets, all_draws[:, 0].astype(int)
         filters = np.minimum(all_draws[:, 1:], np.finfo(np.float32).max).astype(np.float32)

@@ -167,7 +167,7 @@ def _stated(
     if card:
         return gpu_speeds(tables.gpu, tables.cards[card], shape, precision, part).fast
     speed = cpu_speeds(tables.cpu, shape, precision, vcpus).fast
-    return speed._replace(prefill_chunk=prefill_chunk(server.kernels))
+    return speed._replace(prefill_chunk=prefill_chunk())
 
 
 def _fit(prior: Speed, batch: int, points: list[tuple[Lengths, Point]]) -> tuple[Speed, float]:

@@ -43,9 +43,10 @@ def simulate(container: Container, arrivals: Iterable[float], follow_ups: int = 
     speed, max_batch, lengths = container
     model = ModelCard("", 1, sum(lengths), 0, speed.prefill_chunk)
     job = Job([[0] * lengths.prompt_tokens], lengths.new_tokens)
-    scheduler = Scheduler(max_batch, Residency())
+    costs = Costs(model, StepCost(speed.each_s))
+    scheduler = Scheduler(max_batch, Residency(), costs)
     scheduler.residency.loaded(model)
-    server, due = Simulator(scheduler, Costs(model, StepCost(speed.each_s))), deque(arrivals)
+    server, due = Simulator(scheduler, costs), deque(arrivals)
     latencies: list[float] = []
     first_tokens: dict[Sequence, float] = {}
     while due or scheduler.has_work:

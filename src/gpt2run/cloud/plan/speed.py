@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.cloud.market.slices import Profile
 from gpt2run.cloud.market.tables import CardSpec, CpuSpeeds, GpuSpeeds
+from gpt2run.models.bundle.screen import screen_bytes
 from gpt2run.models.memory import context_bytes, resident_bytes
 from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Shape
@@ -38,7 +39,8 @@ def step_terms(
     body = shape.n_layer * shape.n_embd * (4 * shape.n_embd + 2 * shape.n_inner)
     head = shape.n_vocab * shape.n_embd  # only a span's last token goes through it
     return (
-        resident_bytes(shape, precision) / bytes_per_s,
+        (resident_bytes(shape, precision) - screen_bytes(shape) * (precision == "int8"))
+        / bytes_per_s,
         2 * (body + head) / operations_per_s,
         2 * body / operations_per_s,
         context_bytes(shape, precision) / shape.n_ctx / bytes_per_s,
@@ -48,14 +50,13 @@ def step_terms(
 
 
 def cpu_speeds(cpu: CpuSpeeds, shape: Shape, precision: Precision, vcpus: int) -> Speeds:
-    def speed(end: int, kernels: str) -> Speed:
+    def speed(end: int) -> Speed:
         gain = sorted((vcpus / 2) ** power for power in cpu.scaling)[end] * 1e9
         gops = sorted(cpu.int8_gops if precision == "int8" else cpu.float32_gops)[end]
         terms = step_terms(shape, precision, sorted(cpu.gb_per_s)[end] * gain, gops * gain)
-        chunk = prefill_chunk(kernels if precision == "int8" else "portable")
-        return Speed(terms, sorted(cpu.request_ms)[1 - end] / 1000, chunk)
+        return Speed(terms, sorted(cpu.request_ms)[1 - end] / 1000, prefill_chunk())
 
-    return Speeds(speed(1, "avx512-vnni"), speed(0, "avx2"))
+    return Speeds(speed(1), speed(0))
 
 
 def gpu_speeds(

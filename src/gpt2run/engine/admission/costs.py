@@ -8,10 +8,12 @@ from gpt2run.engine.types import Backend, Draw, ModelCard, Span
 
 # A step's time is a sum over these: the step itself, which reads the weights; its sequences; its
 # tokens beyond one a sequence; the cached positions that each kind attends to; its rows of logits
-# beyond one a sequence; and the rows whose log-probabilities are worked out.
-Work = tuple[float, float, float, float, float, float, float]
+# beyond one a sequence; the rows whose log-probabilities are worked out; and its guessed tokens.
+Work = tuple[float, float, float, float, float, float, float, float]
 # Of a step of one token, for 124M on a CPU. They are only where the learning starts.
-_STARTING_SHARES = (3e-4, 4e-5, 0.06, 0.1)
+_STARTING_SHARES = (3e-4, 4e-5, 0.06, 0.1, 0.08)
+# While streams run, a chunk of prefill may take as long as this many of their steps.
+PREFILL_STEPS, LEAST_CHUNK = 2, 4
 CALIBRATION_BATCH = 8
 LEARNING_RATE = 0.05
 # A single timing counts as at most this far off, since the process may have been paused.
@@ -22,7 +24,9 @@ SPELL_S, ERROR_MEMORY_S = 1.0, 15.0
 FIRST_ERROR, MOST_ERROR, SPARE = 1.15, 1.6, 1.1
 
 
-def work_of(spans: Iterable[tuple[float, int]], logit_rows: int = 0, scored_rows: int = 0) -> Work:
+def work_of(
+    spans: Iterable[tuple[float, int]], logit_rows: int = 0, scored_rows: int = 0, guesses: int = 0
+) -> Work:
     """From each sequence's position and the number of tokens that it is fed."""
     sequences = extra = context = prompt_context = 0.0
     for position, count in spans:
@@ -31,21 +35,23 @@ def work_of(spans: Iterable[tuple[float, int]], logit_rows: int = 0, scored_rows
         if count > 1:
             extra += count - 1
             prompt_context += (count - 1) * (position + count / 2)
-    return 1.0, sequences, extra, context, prompt_context, logit_rows, scored_rows
+    return 1.0, sequences, extra, context, prompt_context, logit_rows, scored_rows, guesses
 
 
 def work_done(spans: list[Span]) -> Work:
     rows = [len(span.draws) + len(span.next_ids) for span in spans]
+    guesses = [max(0, len(span.draws) - 1) for span in spans]
     return work_of(
-        ((span.start, len(span.token_ids)) for span in spans),
-        sum(count - 1 for count in rows if count),
+        ((span.start, len(span.token_ids) - n) for span, n in zip(spans, guesses, strict=True)),
+        sum(count - 1 for count in rows if count) - sum(guesses),
         sum(n for n, span in zip(rows, spans, strict=True) if span.top_logprobs is not None),
+        sum(guesses),
     )
 
 
 class StepCost:
     def __init__(self, seconds_each: Iterable[float]) -> None:
-        self.seconds_each = [*seconds_each, 0.0, 0.0][: len(work_of([]))]
+        self.seconds_each = [*seconds_each, 0.0, 0.0, 0.0][: len(work_of([]))]
         self.fastest_s = self.predict(work_of([(0, 1)]))
         self._error = FIRST_ERROR
         self._at_start_of_spell, self._spell_s, self._spell_forecast_s = self.seconds_each, 0.0, 0.0
@@ -56,6 +62,10 @@ class StepCost:
 
     def predict(self, work: Work) -> float:
         return float(sum(map(mul, self.seconds_each, work)))
+
+    @property
+    def guess_s(self) -> float:
+        return self.seconds_each[-1]
 
     def learn(self, work: Work, seconds: float) -> None:
         """Moves each term by its share of the error, so that none can become negative."""
@@ -117,6 +127,16 @@ class Costs:
             known = self._steps[self._first.name].seconds_each
             self._steps[model.name] = StepCost(each * self._scale(model) for each in known)
         return self._steps[model.name]
+
+    def prefill_chunk(self, model: ModelCard, streams: int) -> int:
+        """Large when no stream waits for its next token, and small when one does."""
+        if not streams:
+            return model.prefill_chunk
+        step_s, sequence_s, token_s, _, context_s, *_ = self.step(model).seconds_each
+        token_s += context_s * min(model.n_ctx, 1024) / 2
+        tokens = PREFILL_STEPS * (step_s + streams * sequence_s) / max(token_s, 1e-12)
+        # The kernels take rows in fours.
+        return min(model.prefill_chunk, max(LEAST_CHUNK, int(tokens) // 4 * 4))
 
     def load_s(self, model: ModelCard) -> float:
         guess = self._load_s.get(self._first.name, 0.0) * self._scale(model)

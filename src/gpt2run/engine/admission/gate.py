@@ -121,10 +121,12 @@ class Gate:
 
     def _alone_s(self, group: SequenceGroup) -> float:
         """Once its model is loaded."""
-        alone = Scheduler(self._scheduler.max_batch, Residency(), self._scheduler.kv.budget_bytes)
+        alone = Scheduler(
+            self._scheduler.max_batch, Residency(), self._costs, self._scheduler.kv.budget_bytes
+        )
         alone.residency.loaded(group.model)
         alone.add(SequenceGroup(group.job, group.model, 0))
-        return max(end_s for end_s, _ in Simulator(alone, self._costs).ends())
+        return max(end_s for end_s, _ in Simulator(alone.clone(), self._costs).ends())
 
     def _require_time(self, group: SequenceGroup, now: float) -> None:
         """Two cheap answers come first: a recent refusal, and time to spare for everyone."""

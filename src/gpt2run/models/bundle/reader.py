@@ -14,7 +14,8 @@ import msgspec
 
 from gpt2run.errors import UserError
 from gpt2run.models.bundle.layout import layout, logical_tensors, weights_bytes
-from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
+from gpt2run.models.bundle.screen import screen_bytes
+from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, SCREEN, VOCABULARY, WEIGHTS
 from gpt2run.models.files import broken, read_json
 from gpt2run.models.precision import Precision, Wanted
 from gpt2run.models.shape import Shape
@@ -116,6 +117,9 @@ class Bundle:
         for name, expected in self.manifest.files.items():
             _verify(folder / name, expected)
             self._further[name] = _map(folder / name) if expected.bytes else memoryview(b"")
+        self.screen = self.listed(SCREEN) if self.precision == "int8" else None
+        if self.screen is not None and len(self.screen) != screen_bytes(self.shape):
+            raise broken(folder / SCREEN, f"{screen_bytes(self.shape):,} bytes", "another size")
         self.file = (folder / WEIGHTS).open("rb")
         # Nothing writes to it, but ctypes gives the address only of what may be written.
         self.memory = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY)

@@ -21,7 +21,8 @@ from gpt2run.models.bundle.reader import (
     is_bundle,
     names_listed_in,
 )
-from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
+from gpt2run.models.bundle.screen import screen_arrays, screen_bytes
+from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, SCREEN, VOCABULARY, WEIGHTS
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.precision import Precision
 from gpt2run.models.shape import Floats
@@ -80,6 +81,13 @@ def write_bundle(
         more_end_ids=tuple(checkpoint.vocabulary.more_end_ids),
     )
     write_manifest(folder, manifest)
+    if precision == "int8" and screen_bytes(shape):
+        strips, scale = (
+            np.memmap(folder / WEIGHTS, place.dtype, "r", place.offset, place.dimensions)
+            for place in (places["head/w"], places["head/w/scale"])
+        )
+        arrays = screen_arrays(np.asarray(strips), np.asarray(scale), shape.n_embd)
+        manifest = add_file(folder, manifest, SCREEN, b"".join(each.data for each in arrays))
     for name, data in checkpoint.files.items():
         manifest = add_file(folder, manifest, name, data)
     return manifest

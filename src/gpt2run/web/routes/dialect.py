@@ -67,6 +67,7 @@ class Api:
             deadline_s=deadline_s,
             elapsed_s=this.elapsed_s,
             client=g.client,
+            shared_tokens=model.shared_tokens(exchange.order.job.prompts),
         )
         this.details["model"] = model.card.name
         if self.settings.log_prompts:

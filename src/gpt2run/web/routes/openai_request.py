@@ -129,7 +129,8 @@ def order_of(
         top_logprobs=asked.logprobs,
         score_prompt=asked.echo and asked.logprobs is not None,
     )
-    stops = [stop for stop in (*asked.stop, template.end) if stop]
+    spelt = () if asked.ignore_eos else model.tokenizer.end_strings
+    stops = [stop for stop in (*asked.stop, template.end, *spelt) if stop]
     # Ids are decoded last, so that refusing too many of them is quick.
     starts = [
         EchoedPrompt(ids, text if text is not None else model.tokenizer.decode(ids))

@@ -11,6 +11,7 @@ namespace {
 using Vec = __m256;
 using Ints = __m256i;
 constexpr int kLanes = 8, kRegisters = 16;
+constexpr bool kNarrowPartials = true, kSignedWeights = false;
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec load(const float* p) { return _mm256_loadu_ps(p); }
@@ -27,7 +28,7 @@ inline Vec keep_where_at_least(Vec value, Vec x, Vec floor) {
   return _mm256_and_ps(_mm256_cmp_ps(x, floor, _CMP_GE_OQ), value);
 }
 inline Vec to_floats(Ints x) { return _mm256_cvtepi32_ps(x); }
-inline Ints splat_word(const void* p) { return _mm256_set1_epi32(word_at(p)); }
+inline Ints splat_int(int32_t x) { return _mm256_set1_epi32(x); }
 inline Ints load_pairs(const int8_t* p) {
   return _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
 }
@@ -43,47 +44,28 @@ inline void store_bytes(int8_t* p, Vec whole) {
   _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
 }
 
-// dots += two products of 16-bit values in each lane.
+inline Ints load_bytes(const uint8_t* p) { return _mm256_loadu_si256(reinterpret_cast<const Ints*>(p)); }
+inline Ints load_weights(const uint8_t* p) { return load_bytes(p); }
+inline Ints two_bits(Ints bytes, int shift) {
+  return _mm256_and_si256(_mm256_srli_epi16(bytes, shift), _mm256_set1_epi8(3));
+}
+// For each of the first four of kRunSpan values, its sum with those 8, then 4 and 12, later.
+inline Vec sum_runs(const Vec* x) {
+  const Vec eight = x[0] + x[1];
+  return eight + _mm256_permute2f128_ps(eight, eight, 1);
+}
+
+// The sums are in assembly so that the compiler does not regroup them and run out of registers.
 inline void dot_pairs(Ints& dots, Ints a, Ints b) {
-  // In assembly so that the compiler does not regroup the sums and run out of registers.
   asm("vpaddd %1, %0, %0" : "+x"(dots) : "x"(_mm256_madd_epi16(a, b)));
 }
-
-// dots += four products of unsigned weights and signed values in each lane. vpmaddubsw would
-// saturate on any values but a Block's.
-inline void dot(Ints& dots, Ints weights, Ints values) {
-  dot_pairs(dots, _mm256_maddubs_epi16(weights, values), _mm256_set1_epi16(1));
+inline void dot_bytes(Ints& partial, Ints weights, Ints values) {
+  Ints products = _mm256_maddubs_epi16(weights, values);
+  asm("vpaddw %1, %0, %0" : "+x"(products) : "x"(partial));
+  partial = products;
 }
-
-// sums[Rows][kBlock] += in[Rows] x one block of weights.
-template <int Rows>
-inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahead, float* sums) {
-  constexpr int kColumns = Rows == 1 ? 8 : Rows == 2 ? 4 : 2;
-  for (int pass = 0; pass < 8 / kColumns; ++pass) {
-    const int first = pass * kColumns * kLanes;
-    __m256i dots[Rows][kColumns];
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows * kColumns; ++i) {
-      dots[i / kColumns][i % kColumns] = _mm256_set1_epi32(in[i / kColumns].offset);
-    }
-#pragma GCC unroll 16
-    for (int step = 0; step < 16; ++step) {
-      if (step % (8 / kColumns) == 0) ahead.step((pass * 16 + step) / (8 / kColumns));
-      const auto* w = reinterpret_cast<const __m256i*>(weights + step * 256 + first * 4);
-#pragma GCC unroll 4
-      for (int r = 0; r < Rows; ++r) {
-        const __m256i values = splat_word(in[r].values + 4 * step);
-#pragma GCC unroll 8
-        for (int v = 0; v < kColumns; ++v) dot(dots[r][v], _mm256_loadu_si256(w + v), values);
-      }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows * kColumns; ++i) {
-      const int r = i / kColumns, v = i % kColumns;
-      float* sum = sums + r * kBlock + first + v * kLanes;
-      store(sum, fma(_mm256_cvtepi32_ps(dots[r][v]), splat(in[r].scale), load(sum)));
-    }
-  }
+inline void add_partial(Ints& dots, Ints partial) {
+  dots = _mm256_add_epi32(dots, _mm256_madd_epi16(partial, _mm256_set1_epi16(1)));
 }
 
 #include "vector.h"

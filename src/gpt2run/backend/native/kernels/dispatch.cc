@@ -4,6 +4,13 @@
 
 #include "kernels.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#define GPT2RUN_HAS_DOT_PRODUCTS (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+#else
+#define GPT2RUN_HAS_DOT_PRODUCTS true  // as all of Apple's silicon has
+#endif
+
 namespace gpt2run {
 
 #define X(name, kernels, supported) extern const Kernels kernels;

@@ -25,13 +25,23 @@ using Half = uint16_t;
 
 constexpr int padded(int n) { return (n + kBlock - 1) / kBlock * kBlock; }
 
-// kBlock activations of one row, as `values * scale`. The scale also keeps the sum of each pair of
-// values within 128, so that their products with two weights add up in 16 bits: 255 * 128 < 32768.
+// kBlock activations of one row, as `values * scale`. The scale also lets a CPU without a byte dot
+// product add in 16 bits, which saves it nearly half of its multiplications:
+// - A pair of neighbours sums to at most 128, so its products with two stored weights fit.
+// - A run, which is every other pair among kRunSpan values, has sizes that sum to at most 255. So its
+//   products with the true weights fit too, and whatever wraps around on the way cancels out.
+constexpr int kRunSpan = 16;
+constexpr float kMostInRun = 251;  // before rounding, which can add 4
 struct Block {
   int8_t values[kBlock];
+  int16_t run_offsets[kBlock / kRunSpan][2];  // as `offset` for each run, modulo 2^16
   float scale;
   int32_t offset;  // -kWeightZero * sum(values): cancels the weights' zero point
 };
+
+// Coarse weights take two bits, and stand for their value less kCoarseZero. They are stored as
+// [strip][input / 16][kBlock outputs][4 inputs], with inputs 4, 8 and 12 later in the higher bits.
+constexpr float kCoarseZero = 1.5f;
 
 // kBlock values of a query or of attention's weights. These take 16 bits, since one position often
 // has a thousand times the weight of its neighbours.
@@ -50,6 +60,9 @@ struct Kernels {
   // sums[rows][kBlock] = in[blocks][stride] x one strip, for the first `rows` of `stride`.
   void (*multiply)(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
                    float* sums);
+  // The same, with a strip of coarse weights.
+  void (*multiply_coarse)(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
+                          float* sums);
   // One row of a strip: out = gelu?(sums * scale + bias) + residual, which may be null.
   void (*finish)(const float* sums, const float* scale, const float* bias, bool gelu,
                  const float* residual, float* out);

@@ -25,6 +25,22 @@ struct Linear {
 void linear(Machine machine, const Linear& layer, const float* x, int rows, const float* residual,
             float* out);
 
+// The output layer again, in two other forms, for finding the likeliest tokens without reading it all.
+struct Screen {
+  const uint8_t* coarse;  // strips of two bits a weight
+  const float* coarse_scale;
+  const uint8_t* rows;  // the layer's own weights, token by token
+  int candidates;       // about how many tokens are scored exactly
+};
+
+// As `linear`, to the bit, for the tokens that the coarse weights rank highest. All others get minus
+// infinity. The layer's last output is the mean logit, which is left at 0.
+void screen(Machine machine, const Linear& layer, const Screen& screen, const float* x, int rows,
+            float* out);
+
+// Normalises and quantises a layer's input, as [block][row], into this thread's scratch memory.
+const Block* quantise_input(Machine machine, const Linear& layer, const float* x, int rows);
+
 // One layer's part of the KV cache, which is [slot][position / kBlock][layer][head][keys, values],
 // so a sequence's memory is one run from the start of its slot. Keys and values are each a float
 // scale for each of kBlock positions, then padded(size) / kBlock blocks for `multiply_wide`. A key's

@@ -11,14 +11,10 @@ constexpr int kRowsPerPass = 64;  // whose sums, 16 kB, fit the first-level cach
 
 }  // namespace
 
-void linear(Machine machine, const Linear& layer, const float* x, int rows, const float* residual,
-            float* out) {
-  if (rows == 0) return;
+const Block* quantise_input(Machine machine, const Linear& layer, const float* x, int rows) {
   const Kernels& kernels = machine.kernels;
-  const int inputs = padded(layer.inputs), outputs = padded(layer.outputs);
-  const int blocks = inputs / kBlock;
-  Block* quantised = scratch<Block, struct Quantised>(size_t(blocks) * rows);  // [block][row]
-
+  const int inputs = padded(layer.inputs);
+  Block* quantised = scratch<Block, struct Quantised>(size_t(inputs / kBlock) * rows);
   machine.pool.run((rows + kRowsPerQuantiseTask - 1) / kRowsPerQuantiseTask, [&](int task) {
     const int first = task * kRowsPerQuantiseTask;
     for (int r = first; r < std::min(rows, first + kRowsPerQuantiseTask); ++r) {
@@ -31,7 +27,15 @@ void linear(Machine machine, const Linear& layer, const float* x, int rows, cons
       kernels.quantise(row, inputs, quantised + r, rows);
     }
   });
+  return quantised;
+}
 
+void linear(Machine machine, const Linear& layer, const float* x, int rows, const float* residual,
+            float* out) {
+  if (rows == 0) return;
+  const Kernels& kernels = machine.kernels;
+  const int inputs = padded(layer.inputs), outputs = padded(layer.outputs), blocks = inputs / kBlock;
+  const Block* quantised = quantise_input(machine, layer, x, rows);
   machine.pool.run(outputs / kBlock, [&](int strip) {
     const int column = strip * kBlock;
     for (int o = column; o < column + kBlock; o += 16) {  // or `finish` would wait for memory

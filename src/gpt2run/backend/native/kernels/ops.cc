@@ -143,6 +143,29 @@ struct LinearOp {
   }
 };
 
+// The output layer. Its last rows are screened, and the others get every logit.
+struct ScreenOp {
+  LinearOp whole;
+  Screen copies;
+
+  explicit ScreenOp(Attributes& a)
+      : whole(a), copies{a.address<uint8_t>("coarse"), a.address<float>("coarse_scale"),
+                         a.address<uint8_t>("rows"), a.size("candidates")} {}
+
+  void run(Call& call) const {
+    const size_t inputs = padded(whole.layer.inputs), outputs = padded(whole.layer.outputs);
+    const auto x = call.input<float>(0, inputs);
+    const auto screened = call.input<int32_t>(1);
+    require(screened.rows == 1 && *screened.data >= 0 && *screened.data <= x.rows,
+            "the count of screened rows is out of range");
+    const int plain = x.rows - *screened.data;
+    float* out = call.output<float>(TF_FLOAT, {x.rows, int64_t(outputs)});
+    linear(whole.machine, whole.layer, x.data, plain, nullptr, out);
+    screen(whole.machine, whole.layer, copies, x.data + plain * inputs, x.rows - plain,
+           out + plain * outputs);
+  }
+};
+
 // Picks the rows that need logits.
 struct GatherOp {
   int width;
@@ -252,6 +275,11 @@ void define(const char* name, Specs inputs, const char* output, Specs attributes
                    {"residuals: int >= 0", "kernels: string", "threads: int", "width_in: int",
                     "width_out: int", "weights: int", "scale: int", "bias: int", "gain: int",
                     "shift: int", "epsilon: float", "gelu: bool"});
+  define<ScreenOp>("GptScreen", {"x: float", "screened: int32"}, "out: float",
+                   {"kernels: string", "threads: int", "width_in: int", "width_out: int",
+                    "weights: int", "scale: int", "bias: int", "gain: int", "shift: int",
+                    "epsilon: float", "gelu: bool", "coarse: int", "coarse_scale: int", "rows: int",
+                    "candidates: int"});
   define<GatherOp>("GptGather", {"x: float", "rows: int32"}, "out: float", {"width: int"});
   define<AttendOp>("GptAttend", {"qkv: float", "spans: int32"}, "out: float",
                    {"kernels: string", "threads: int", "cache: int", "slot_stride: int",

@@ -29,34 +29,53 @@ void normalise(const float* x, int n, const float* gain, const float* shift, flo
 
 void quantise(const float* x, int n, Block* out, int stride) {
   for (; n > 0; n -= kBlock, x += kBlock, out += stride) {
+    const auto size = [&](int i) { return std::fabs(x[i]) + std::fabs(x[i ^ 1]); };
     float peak = 1e-30f;
     for (int i = 0; i < kBlock; ++i) {
-      peak = std::max({peak, std::fabs(x[i]), std::fabs(x[i] + x[i ^ 1])});
+      const float run = (size(i) + size(i ^ 8)) + (size(i ^ 4) + size(i ^ 12));
+      peak = std::max({peak, std::fabs(x[i]), std::fabs(x[i] + x[i ^ 1]), run * (127 / kMostInRun)});
     }
+    *out = {};
     out->scale = peak / 127;
-    out->offset = 0;
     for (int i = 0; i < kBlock; ++i) {
       out->values[i] = int8_t(std::lrint(x[i] * (127 / peak)));
       out->offset -= kWeightZero * out->values[i];
+      out->run_offsets[i / kRunSpan][i / 2 % 2] -= kWeightZero * out->values[i];
+    }
+  }
+}
+
+// weight(b, i, o) is that of block b's input i for output o. Each block's sum is exact.
+template <class Weight>
+void multiply_by(Weight weight, const Block* in, int blocks, int stride, int rows, float* sums) {
+  std::fill_n(sums, rows * kBlock, 0.0f);
+  for (int b = 0; b < blocks; ++b) {
+    for (int r = 0; r < rows; ++r) {
+      const Block& block = in[b * stride + r];
+      for (int o = 0; o < kBlock; ++o) {
+        float dot = 0;
+        for (int i = 0; i < kBlock; ++i) dot += block.values[i] * weight(b, i, o);
+        sums[r * kBlock + o] = std::fma(dot, block.scale, sums[r * kBlock + o]);
+      }
     }
   }
 }
 
 void multiply(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
               float* sums) {
-  std::fill_n(sums, rows * kBlock, 0.0f);
-  for (int b = 0; b < blocks; ++b, strip += kBlockBytes) {
-    for (int r = 0; r < rows; ++r) {
-      const Block& block = in[b * stride + r];
-      for (int o = 0; o < kBlock; ++o) {
-        int32_t dot = 0;
-        for (int i = 0; i < kBlock; ++i) {
-          dot += block.values[i] * (strip[(i / 4 * kBlock + o) * 4 + i % 4] - kWeightZero);
-        }
-        sums[r * kBlock + o] = std::fma(float(dot), block.scale, sums[r * kBlock + o]);
-      }
-    }
-  }
+  const auto weight = [&](int b, int i, int o) {
+    return strip[b * kBlockBytes + (i / 4 * kBlock + o) * 4 + i % 4] - kWeightZero;
+  };
+  multiply_by(weight, in, blocks, stride, rows, sums);
+}
+
+void multiply_coarse(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
+                     float* sums) {
+  const auto weight = [&](int b, int i, int o) {
+    const uint8_t four = strip[b * kBlockBytes / 4 + (i / 16 * kBlock + o) * 4 + i % 4];
+    return (four >> (i / 4 % 4 * 2) & 3) - kCoarseZero;
+  };
+  multiply_by(weight, in, blocks, stride, rows, sums);
 }
 
 void finish(const float* sums, const float* scale, const float* bias, bool gelu,
@@ -117,7 +136,7 @@ float exponentiate(float* x, int n, float top, float factor) {
 
 }  // namespace
 
-extern const Kernels reference = {normalise,     quantise, multiply,     finish, narrow, quantise_wide,
-                                  multiply_wide, maximum,  exponentiate, mass};
+extern const Kernels reference = {normalise,     quantise,      multiply, multiply_coarse, finish, narrow,
+                                  quantise_wide, multiply_wide, maximum,  exponentiate,    mass};
 
 }  // namespace gpt2run

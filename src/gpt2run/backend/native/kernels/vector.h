@@ -1,12 +1,35 @@
 // The vector kernels, written once. An instruction set's file includes this inside its own
-// anonymous namespace, after defining `Vec`, `Ints`, `kLanes`, `kRegisters`, the small functions on them
-// and `multiply_tile`.
+// anonymous namespace, after defining `Vec`, `Ints`, `kLanes`, `kRegisters` and the small functions
+// on them. Of those, `dot_bytes` adds four products of unsigned and signed bytes to each lane of a
+// partial sum, and `add_partial` widens one. With `kNarrowPartials` a lane is two sums of 16 bits.
 //
 // Sums run in kBlock lanes and are folded in one fixed order, whatever the width of a register.
 // Nothing here may use a template of the standard library: the linker could hand that copy, with
 // its wide instructions, to a CPU that lacks them.
 
 constexpr int kVecs = kBlock / kLanes;
+
+// Asks for `lines` cache lines at each step of a loop. An address past the end does no harm.
+struct Prefetch {
+  const uint8_t* from;
+  int lines;
+
+  void step(int i) const {
+    const uint8_t* line = from + i * lines * 64;
+    if (lines > 0) __builtin_prefetch(line, 0, 2);
+    if (lines > 1) __builtin_prefetch(line + 64, 0, 2);
+    if (lines > 2) {
+      __builtin_prefetch(line + 128, 0, 2);
+      __builtin_prefetch(line + 192, 0, 2);
+    }
+  }
+};
+
+inline Ints splat_word(const void* p) {
+  int32_t word;
+  __builtin_memcpy(&word, p, 4);
+  return splat_int(word);
+}
 
 inline float fold(Vec (&sums)[kVecs]) {
   for (int half = kVecs / 2; half > 0; half /= 2) {
@@ -53,41 +76,121 @@ void normalise(const float* x, int n, const float* gain, const float* shift, flo
 
 void quantise(const float* x, int n, Block* out, int stride) {
   for (; n > 0; n -= kBlock, x += kBlock, out += stride) {
-    Vec peaks = splat(1e-30f), sum = {};
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const Vec each = load(x + i), pairs = each + swap_pairs(each);
-      peaks = max(max(max(each, -each), max(pairs, -pairs)), peaks);
+    Vec peaks = splat(1e-30f), sizes[kVecs], wholes[kVecs];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVecs; ++v) {
+      const Vec each = load(x + v * kLanes), pairs = each + swap_pairs(each), size = max(each, -each);
+      peaks = max(max(size, max(pairs, -pairs)), peaks);
+      sizes[v] = size + swap_pairs(size);
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kVecs; v += kRunSpan / kLanes) {
+      peaks = max(sum_runs(sizes + v) * splat(127 / kMostInRun), peaks);
     }
     const float peak = max_lanes(peaks);
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const Vec whole = round(load(x + i) * splat(127 / peak));
-      store_bytes(out->values + i, whole);
-      sum += whole;
+#pragma GCC unroll 16
+    for (int v = 0; v < kVecs; ++v) {
+      const Vec whole = round(load(x + v * kLanes) * splat(127 / peak));
+      store_bytes(out->values + v * kLanes, whole);
+      wholes[v] = whole + swap_pairs(whole);
+    }
+    uint32_t offset = 0;
+#pragma GCC unroll 4
+    for (int span = 0; span < kBlock / kRunSpan; ++span) {
+      int16_t sums[kLanes];
+      store_shorts(sums, sum_runs(wholes + span * kRunSpan / kLanes));
+      for (int run = 0; run < 2; ++run) {
+        out->run_offsets[span][run] = int16_t(-kWeightZero * sums[2 * run]);
+        offset += -kWeightZero * sums[2 * run];
+      }
     }
     out->scale = peak / 127;
-    out->offset = int32_t(-kWeightZero * sum_lanes(sum));
+    out->offset = int32_t(offset);
+  }
+}
+
+// The vectors of outputs for which a tile of that many rows keeps sums in half of the registers.
+constexpr int columns_for(int rows) {
+  const int fit = kRegisters / 2 / (rows == 3 ? 4 : rows);
+  return fit < kVecs ? fit : kVecs;
+}
+
+// sums[Rows][kBlock] += in[Rows] x one block of weights.
+template <int Rows, bool Coarse>
+inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahead, float* sums) {
+  constexpr int kColumns = columns_for(Rows), kPasses = kVecs / kColumns;
+  // Two bits times a byte can be added up in 16 bits for a whole block.
+  constexpr bool kInRuns = kNarrowPartials && !Coarse;
+  constexpr int kSteps = kInRuns ? kRunSpan / 4 : kBlock / 4;
+#pragma GCC unroll 1
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int first = pass * kColumns * kLanes;
+    Ints dots[Rows][kColumns];
+#pragma GCC unroll 4
+    for (int start = 0; start < kBlock / 4; start += kSteps) {
+      Ints partials[Rows][kColumns];
+#pragma GCC unroll 16
+      for (int i = 0; i < Rows * kColumns; ++i) {
+        const Block& row = in[i / kColumns];
+        partials[i / kColumns][i % kColumns] =
+            kInRuns ? splat_word(row.run_offsets[start / kSteps]) : splat_int(0);
+      }
+#pragma GCC unroll 16
+      for (int step = start; step < start + kSteps; ++step) {
+        if (step % kPasses == 0) ahead.step((pass * 16 + step) / kPasses);
+        Ints stored[kColumns];
+#pragma GCC unroll 16
+        for (int c = 0; c < kColumns; ++c) {
+          const uint8_t* at = weights + ((Coarse ? step / 4 : step) * kBlock + first + c * kLanes) * 4;
+          stored[c] = Coarse ? two_bits(load_bytes(at), step % 4 * 2) : load_weights(at);
+        }
+#pragma GCC unroll 4
+        for (int r = 0; r < Rows; ++r) {
+          const Ints values = splat_word(in[r].values + 4 * step);
+#pragma GCC unroll 16
+          for (int c = 0; c < kColumns; ++c) dot_bytes(partials[r][c], stored[c], values);
+        }
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < Rows * kColumns; ++i) {
+        const int r = i / kColumns, c = i % kColumns;
+        const bool offset = !Coarse && !kInRuns && !kSignedWeights;
+        if (start == 0) dots[r][c] = splat_int(offset ? in[r].offset : 0);
+        add_partial(dots[r][c], partials[r][c]);
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Rows * kColumns; ++i) {
+      const int r = i / kColumns, c = i % kColumns;
+      Vec dot = to_floats(dots[r][c]);
+      if (Coarse) dot += splat(in[r].offset * (kCoarseZero / kWeightZero));
+      float* sum = sums + r * kBlock + first + c * kLanes;
+      store(sum, fma(dot, splat(in[r].scale), load(sum)));
+    }
   }
 }
 
 // One sequence is bound by memory, so the weights a little further on are always on their way.
 constexpr int kPrefetchBytes = 2 * kBlockBytes;
 
+template <bool Coarse>
 void multiply(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
               float* sums) {
+  constexpr int kBytes = Coarse ? kBlockBytes / 4 : kBlockBytes;
   for (int i = 0; i < rows * kBlock; i += kLanes) store(sums + i, Vec{});
   // A block of weights stays in the first-level cache while tiles of four rows pass over it. A
   // tile takes 16 steps, so up to four tiles share the work of asking for a later block's 64 lines.
-  const int lines = rows > 12 ? 1 : rows > 4 ? 2 : 4;
-  for (int b = 0; b < blocks; ++b, strip += kBlockBytes, in += stride) {
+  const int lines = Coarse || rows > 12 ? 1 : rows > 4 ? 2 : 4;
+  for (int b = 0; b < blocks; ++b, strip += kBytes, in += stride) {
     for (int r = 0; r < rows; r += 4) {
       const int asked = r / 4 * 16 * lines * 64;
-      const Prefetch ahead = {strip + kPrefetchBytes + asked, asked < kBlockBytes ? lines : 0};
+      const Prefetch ahead = {strip + kPrefetchBytes + asked, asked < kBytes ? lines : 0};
       float* tile = sums + r * kBlock;
       switch (rows - r) {
-        case 1: multiply_tile<1>(strip, in + r, ahead, tile); break;
-        case 2: multiply_tile<2>(strip, in + r, ahead, tile); break;
-        case 3: multiply_tile<3>(strip, in + r, ahead, tile); break;
-        default: multiply_tile<4>(strip, in + r, ahead, tile);
+        case 1: multiply_tile<1, Coarse>(strip, in + r, ahead, tile); break;
+        case 2: multiply_tile<2, Coarse>(strip, in + r, ahead, tile); break;
+        case 3: multiply_tile<3, Coarse>(strip, in + r, ahead, tile); break;
+        default: multiply_tile<4, Coarse>(strip, in + r, ahead, tile);
       }
     }
   }
@@ -132,9 +235,7 @@ void quantise_wide(const float* x, const float* factors, WideBlock* out) {
 template <int Rows>
 inline void multiply_wide_tile(const int8_t* block, const float* scales, const WideBlock* in,
                                const void* next, float* sums, int stride) {
-  // As many columns at a time as half the registers can hold sums for.
-  constexpr int kFit = kRegisters / 2 / (Rows == 3 ? 4 : Rows);
-  constexpr int kColumns = kFit < kVecs ? kFit : kVecs;
+  constexpr int kColumns = columns_for(Rows);
   for (int first = 0; first < kBlock; first += kColumns * kLanes) {
     const Prefetch ahead = {static_cast<const uint8_t*>(next), first ? 0 : 2};
     Ints dots[Rows][kColumns] = {};
@@ -196,5 +297,5 @@ float mass(const float* x, int n, float floor) {
   });
 }
 
-constexpr Kernels kVector = {normalise,     quantise, multiply,     finish, narrow, quantise_wide,
-                             multiply_wide, maximum,  exponentiate, mass};
+constexpr Kernels kVector = {normalise,     quantise,      multiply<false>, multiply<true>, finish, narrow,
+                             quantise_wide, multiply_wide, maximum,         exponentiate,   mass};

@@ -1,0 +1,73 @@
+"""What the prefix cache, speculation and screening each give, and what screening misses."""
+
+import itertools
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import msgspec
+from gpt2run.loadtest.prompts import natural_prompts
+
+from benchmarks.bundles import stock_bundle
+from benchmarks.harness import closed_loop, markdown_table, ratio, stock_tokenizer
+from benchmarks.launcher import BUILD, Server
+from gpt2run.models.bundle.reader import read_manifest
+from gpt2run.models.bundle.writer import write_manifest
+
+ROUNDS = 7
+WORK = {
+    "100 tokens, top-k 40": {"length": 100, "top_k": 40},
+    "100 tokens, temperature 1": {"length": 100, "temperature": 1},
+    "100 tokens, greedy": {"length": 100, "temperature": 0},
+}
+
+
+def prompts(tokens: int) -> Iterator[str]:
+    tokenizer = stock_tokenizer()
+    return natural_prompts(lambda text: len(tokenizer.encode(text)), tokens, seed=1)
+
+
+def without_screen() -> str:
+    folder = shutil.copytree(stock_bundle(), BUILD / "bundles" / "unscreened", dirs_exist_ok=True)
+    write_manifest(folder, msgspec.structs.replace(read_manifest(folder), files={}))
+    return str(folder)
+
+
+def main() -> None:
+    with ExitStack() as stack:
+        ours, *others = (
+            stack.enter_context(Server(**{"model": stock_bundle()} | settings))
+            for settings in ({}, {"speculation": False}, {"model": without_screen()})
+        )
+        rows, short, equal, compared = [], prompts(12), 0, 0
+        for title, fields in WORK.items():
+            seconds: dict[Server, list[float]] = {server: [] for server in (ours, *others)}
+            for seed, prefix in enumerate(itertools.islice(short, ROUNDS)):
+                texts = set()
+                for server in reversed(seconds) if seed % 2 else seconds:
+                    load = closed_loop(server.port, [fields | {"prefix": prefix, "seed": seed}], 1)
+                    seconds[server].append(load.seconds)
+                    texts.add(load.replies[0].json()["text"])
+                equal, compared = equal + (len(texts) == 1), compared + 1
+            gains = (sum(seconds[other]) / sum(seconds[ours]) for other in others)
+            rows.append([title, *(f"{gain:.2f}" for gain in gains)])
+        print(markdown_table(["1 client", "Speculation's gain", "Screening's gain"], rows))
+        print(f"{equal} of {compared} texts are the same with each lever on and off.")
+
+        def time(prefix: str, **fields: int) -> float:
+            return closed_loop(ours.port, [{"prefix": prefix, "length": 1} | fields], 1).seconds
+
+        long = prompts(800)
+        first, again, four = zip(
+            *(
+                (time(text), time(text), time(next(long), nsamples=4))
+                for text in itertools.islice(long, 5)
+            ),
+            strict=True,
+        )
+        print(f"An 800-token prompt again, over the first time: {ratio(again, first):.3f}")
+        print(f"Four samples of one, over one: {ratio(four, first):.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The file with which greedy and top-k sampling skip most of the output layer.
+
+It holds the layer with two bits a weight, for ranking the tokens, and then its int8 weights token
+by token, for scoring the best exactly. docs/bundles.md promises this format.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from gpt2run.models.bundle.layout import BLOCK, Place, padded
+from gpt2run.models.shape import Floats, Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+SMALLEST_VOCABULARY = 8192  # below it, the candidates would be too much of the layer
+STEP = 0.996  # in deviations: the best for rounding normal values to four levels
+
+
+def screen_layout(shape: Shape) -> dict[str, Place]:
+    inputs, outputs = padded(shape.n_embd), padded(shape.n_vocab + 1)
+    coarse = Place(0, "u1", (outputs // BLOCK, inputs // 16, BLOCK, 4))
+    scale = Place(coarse.end, "<f4", (outputs,))
+    return {
+        "coarse": coarse,
+        "coarse_scale": scale,
+        "rows": Place(scale.end, "u1", (outputs, inputs)),
+    }
+
+
+def screen_bytes(shape: Shape) -> int:
+    return screen_layout(shape)["rows"].end if shape.n_vocab >= SMALLEST_VOCABULARY else 0
+
+
+def screen_arrays(strips: "NDArray[Any]", scale: Floats, width: int) -> list["NDArray[Any]"]:
+    """In the file's order, from the output layer as the weights file has it."""
+    import numpy as np
+
+    rows = strips.transpose(0, 2, 1, 3).reshape(scale.size, -1)
+    coarse = np.empty((len(strips), rows.shape[1] // 16, BLOCK, 4), np.uint8)
+    coarse_scale = np.empty_like(scale)
+    for number in range(len(strips)):
+        tokens = slice(number * BLOCK, (number + 1) * BLOCK)
+        weights = rows[tokens].astype(np.float32) - 128
+        deviation = np.sqrt((weights**2).sum(axis=1, keepdims=True) / width)
+        levels = np.clip(np.floor(weights / (STEP * deviation + 1e-9)) + 2, 0, 3)
+        centred = (levels - 1.5)[:, :width]
+        # This scale makes a token's coarse score unbiased when the input points its way.
+        agreement = np.maximum((centred * weights[:, :width]).sum(axis=1), 1e-9)
+        coarse_scale[tokens] = scale[tokens] * (weights**2).sum(axis=1) / agreement
+        fours = levels.astype(np.uint8).reshape(BLOCK, -1, 4, 4)
+        packed = sum(fours[:, :, step] << 2 * step for step in range(4))
+        coarse[number] = np.transpose(packed, (1, 0, 2))
+    return [coarse, coarse_scale, rows]

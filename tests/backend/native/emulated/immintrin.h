@@ -1,0 +1,27 @@
+// Stands in for the compiler's header, so that the AVX-512 kernels run on any CPU with AVX2.
+#ifndef GPT2RUN_EMULATED
+#define GPT2RUN_EMULATED
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include_next <immintrin.h>
+#include <simde/x86/avx512.h>
+
+// SIMDe 0.7 lacks these.
+static inline __m256 emulated_upper_half(simde__m512 x) {
+  return __m256{x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15]};
+}
+template <class To, class From>
+static inline To emulated_convert(From x) {
+  To out;
+  for (int i = 0; i < 16; ++i) out[i] = x[i];
+  return out;
+}
+using EmulatedInts = int __attribute__((vector_size(64)));
+#undef _mm512_extractf32x8_ps
+#undef _mm512_cvtepi32_ps
+#undef _mm512_cvtps_epi32
+#define _mm512_extractf32x8_ps(x, half) emulated_upper_half(x)
+#define _mm512_cvtepi32_ps(x) emulated_convert<simde__m512>(EmulatedInts(x))
+#define _mm512_cvtps_epi32(x)                                                    \
+  simde_mm512_inserti64x4(simde_mm512_castsi256_si512(_mm256_cvtps_epi32(simde_mm512_castps512_ps256(x))), \
+                          _mm256_cvtps_epi32(emulated_upper_half(x)), 1)
+#endif
