@@ -81,9 +81,8 @@ for name, options in {
     export(name, model_of(**options))
     record(name)
 
-written = expected["dialogue"]["greedy"]
-late = [id for id in dict.fromkeys(written) if id < 263][-1]
-edit(export("end-list") / "generation_config.json", eos_token_id=[263, late])
+third = expected["dialogue"]["greedy"][2]
+edit(export("end-list") / "generation_config.json", eos_token_id=[263, third])
 record("end-list")
 
 for name, file, content in (
@@ -125,7 +124,8 @@ for seed in range(16):
     export(f"options-{seed}", tokenizer=tokenizer)
     record(f"options-{seed}")
 
-model = model_of(line_by_line=True)
+model = model_of()
+model.config.line_by_line = True
 model.save_pretrained(OUT / "aitextgen" / "trained_model")
 stock().backend_tokenizer.save(str(OUT / "aitextgen" / "aitextgen.tokenizer.json"))
 record("aitextgen", model, stock(), before=[263])

@@ -135,6 +135,12 @@ def test_half_an_adapter_never_serves_the_base(export, name):
         read(export)
 
 
+def test_an_adapter_in_a_folder_below_the_model_is_pointed_out(export, caplog):
+    write_adapter(export / "pirate")
+    assert_is_the_model(export)
+    assert "pirate is not merged" in caplog.text
+
+
 def test_aitextgens_tokenizer_is_found_above_the_weights(export, tmp_path):
     for name in ("vocab.json", "merges.txt"):
         (export / name).rename(tmp_path / f"aitextgen-{name}")

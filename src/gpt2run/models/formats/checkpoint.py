@@ -85,6 +85,8 @@ def _read_stored(folder: Path, step: str | None, scratch: Path) -> StoredModel:
         return read_tf_checkpoint(folder, scratch, step)
     if weights == NANOGPT_FILE:
         return read_nanogpt(folder / weights)
+    if below := sorted(folder.glob(f"[!.]*/{ADAPTER_CONFIG}")):
+        log.warning("the adapter in %s is not merged; name that folder to use it", below[0].parent)
     return read_transformers_export(folder)
 
 
