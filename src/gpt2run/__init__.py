@@ -15,8 +15,10 @@ def create_app() -> "Flask":
     Run it under gunicorn with the hooks in `gpt2run.server.gunicorn_conf`, which load the model.
     """
     from gpt2run.errors import exit_on_user_error
-    from gpt2run.settings import load_settings
+    from gpt2run.settings import load_settings, log_access
     from gpt2run.web.app import build_app
 
     with exit_on_user_error():
-        return build_app(load_settings())
+        settings = load_settings()
+        log_access(settings)
+        return build_app(settings)

@@ -1,10 +1,11 @@
 """Every setting, declared once. Each is a flag and a `GPT2RUN_*` variable."""
 
 import difflib
+import logging
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -17,13 +18,28 @@ from pydantic import (
 )
 
 from gpt2run.backend.native.instruction_sets import KernelsName
-from gpt2run.console.wording import excerpt
+from gpt2run.console.wording import counted, excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.folders import expand_home
 from gpt2run.models.precision import Wanted
 
+log = logging.getLogger(__name__)
+
 PREFIX = "GPT2RUN_"
 _NAME = r"\w[\w.-]*"
+# What gets pasted along with a key. Each would otherwise become a key that anyone can guess.
+_NOT_KEYS = {
+    r"(?i)^bearer$|^authorization:": "the word Bearer or a header's name",
+    r"^(#|//|;|--$)|;$": "a comment or a semicolon",
+    r"^[\"'`\u2018-\u201f]|[\"'`\u2018-\u201f]$": "quotes",
+    r"^\$[({]|^\$[A-Z_]+$|^%\w+%$": "a variable that was not expanded",
+    r"^[(\[{<].*[)\]}>]$|^[(\[{<][A-Za-z]*$": "brackets",
+    r"(?i)^\w*keys?=[^=]|:$|^[\W_]+$": "a label or stray punctuation",
+}
+_OUR_VARIABLE = re.compile(r"GPT_?2[_-]?RUN_(.+)|GPT2_(API_?KEYS?)")
+# Kubernetes sets these for each Service whose name starts with gpt2run.
+_SERVICE_LINK = re.compile(r"(.*_)?SERVICE_(HOST|PORT.*)|(.*_)?PORT_\d+_.*|.+_PORT")
+_MEANS_KEYS = re.compile(r"(.*_)?((API)?KEYS?|TOKEN|SECRETS?|PASSWORDS?|AUTH|BEARER)(_.*)?")
 
 
 def _default_cache_dir() -> Path:
@@ -146,6 +162,23 @@ class Settings(BaseModel):
 
     log_prompts: bool = Field(False, description="Put the start of each prompt in the log.")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_type_it(cls, value: Any, info: ValidationInfo) -> Any:
+        """Sizes as Kubernetes writes them, choices in any letter case, and `~` in paths."""
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        kinds = (annotation, *get_args(annotation))
+        if not isinstance(value, str):
+            return value
+        if ByteSize in kinds:
+            size = re.fullmatch(r"(\d*\.?\d+) *([kmgt]i?)?b?", value.strip().lower())
+            if not size:  # pydantic would read as far as it could, and drop the rest
+                raise ValueError("should be a number without commas and a unit, as 1500MB or 4Gi")
+            return f"{size[1]}{size[2] or ''}b"
+        if Literal in map(get_origin, kinds):
+            return value.strip().lower()
+        return expand_home(value) if Path in kinds else value
+
     @field_validator("model", mode="before")
     @classmethod
     def _sources(cls, value: Any) -> Any:
@@ -160,6 +193,16 @@ class Settings(BaseModel):
         if joined and not items:  # a blank secret must not open the server
             raise ValueError("should hold at least one value")
         return items
+
+    @field_validator("api_keys")
+    @classmethod
+    def _only_keys(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern, found in _NOT_KEYS.items():
+            if any(re.search(pattern, key) for key in keys):
+                raise ValueError(f"should hold only the keys, with commas between; found {found}")
+        if not all(map(str.isprintable, keys)):
+            raise ValueError("should hold only the keys; found an invisible character")
+        return tuple(dict.fromkeys(keys))
 
     @field_validator("allowed_origins")
     @classmethod
@@ -211,7 +254,6 @@ def variable(name: str) -> str:
 
 def load_settings(**flags: Any) -> Settings:
     """Flags that are not None win over variables, and `GPT2RUN_PORT` over `PORT`."""
-    _refuse_misspelt_variables()
     # pydantic-settings would do this, and add a twentieth to the start.
     variables = {name.upper(): value for name, value in os.environ.items() if value}
     # Kubernetes sets GPT2RUN_PORT to a tcp:// link when a Service is named gpt2run.
@@ -222,20 +264,47 @@ def load_settings(**flags: Any) -> Settings:
     }
     given |= {name: value for name, value in flags.items() if value is not None}
     try:
-        return Settings.model_validate(given)
+        settings = Settings.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         message = problem["msg"].removeprefix("Value error, ")
         got = "" if not Settings.model_fields[name].repr else f"; got {excerpt(problem['input'])}"
         raise UserError(f"{flag(name)} ({variable(name)}): {message}{got}") from None
+    _check_unknown_variables(bool(settings.api_keys))
+    for name, result in (
+        ("api_keys", "no key is needed"),
+        ("allowed_origins", "any page may call"),
+    ):
+        emptied = os.environ.get(variable(name)) == "" or flags.get(name) in ("", ("",))
+        if emptied and not getattr(settings, name):
+            log.warning("%s (%s) is empty, so %s", flag(name), variable(name), result)
+    return settings
 
 
-def _refuse_misspelt_variables() -> None:
+def log_access(settings: Settings) -> None:
+    """A count that surprises its reader shows that the keys were split wrongly, or are absent."""
+    if settings.api_keys:
+        log.info("Requests need a key; the server has %s", counted(len(settings.api_keys), "key"))
+    else:
+        log.info("Requests need no key")
+
+
+def _check_unknown_variables(has_keys: bool) -> None:
+    """A near miss is refused, and so is what may have been meant to lock the server."""
     known = [name.upper() for name in Settings.model_fields]
     for name in os.environ:
-        rest = name.removeprefix(PREFIX)
-        if rest == name or rest in known:
+        ours = _OUR_VARIABLE.fullmatch(name.upper())
+        if not ours or name.upper() in map(variable, known):
             continue
-        if close := difflib.get_close_matches(rest, known, n=1, cutoff=0.75):
+        rest = ours[1] or ours[2]
+        if rest.startswith("TEST_") or _SERVICE_LINK.fullmatch(rest):
+            continue
+        close = difflib.get_close_matches(rest, known, n=1, cutoff=0.75)
+        if _MEANS_KEYS.fullmatch(rest) and not has_keys:
+            close = ["API_KEYS"]
+        if close:
             raise UserError(f"{name} is not a setting. Did you mean {PREFIX}{close[0]}?")
+        close = difflib.get_close_matches(rest, known, n=1, cutoff=0.5)
+        hint = f" Did you mean {PREFIX}{close[0]}?" if close else ""
+        log.warning("%s is not a setting, and is ignored.%s", name, hint)

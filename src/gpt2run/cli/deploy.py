@@ -10,8 +10,9 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from gpt2run.cli.options import options_from, settings_from
-from gpt2run.console.wording import excerpt, printable
+from gpt2run.console.wording import counted, excerpt, printable
 from gpt2run.errors import UserError
+from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.host.folders import expand_home, scratch_folder, staged
 from gpt2run.settings import Settings, flag, variable
 
@@ -103,7 +104,7 @@ def command(
     from gpt2run.cloud.deploy.gcloud import Gcloud, mendable
 
     if api_keys_file:
-        flags["api_keys"] = api_keys_file.read().decode("utf-8-sig", "replace") or " "
+        flags["api_keys"] = _read_keys(api_keys_file)
     elif os.environ.get(variable("api_keys")) == "":
         raise UserError(f"{variable('api_keys')} is empty; give it keys, or unset it for none")
     settings = settings_from(flags)
@@ -135,6 +136,16 @@ def command(
             raise UserError("nothing was deployed")
         for line in rollout.run():
             click.echo(line)
+
+
+def _read_keys(file: IO[bytes]) -> str:
+    try:
+        keys = decode_text(file.read())
+    except NotText as error:
+        raise UserError(f"{file.name}: expected keys, one a line, found {error}") from None
+    if not keys.strip():
+        raise UserError(f"{file.name} is empty; it should hold at least one key")
+    return keys
 
 
 def _prepare(
@@ -171,6 +182,7 @@ def _print_summary(rollout: "Rollout") -> None:
     access = {True: "public", False: "private", None: kept}[choices.public]
     settings = rollout.before.settings | {**rollout.service.settings}
     shown = [f"{flag(name)}={settings[name]}" for name in SETTINGS if name in settings]
+    keys = len(choices.settings.api_keys)
     rows = [
         (
             "Service",
@@ -180,7 +192,7 @@ def _print_summary(rollout: "Rollout") -> None:
             "Models",
             ", ".join(n + " (with a template)" * bool(t) for n, t in rollout.templates.items()),
         ),
-        ("Access", access + ", with keys" * bool(choices.settings.api_keys)),
+        ("Access", access + f", with {counted(keys, 'key')}" * bool(keys)),
         ("Settings", " ".join(shown)),
         *summary(rollout.service, load_market()),
     ]

@@ -25,18 +25,22 @@ COUNT = click.IntRange(min=1)
 @click.option("--accumulate", default=1, type=COUNT, help="Batches in a step.")
 @click.option("--window", default=1024, type=click.IntRange(2, 1024), help="Tokens in a passage.")
 @click.option("--save-every", default=100, type=COUNT, help="Steps between saves.")
-@click.option("--column", help="The column of a CSV file that holds the text.")
+@click.option(
+    "--column", "columns", multiple=True, help="The column of a CSV file that holds the text."
+)
 @options_from(Settings, "cache_dir")
-def command(text: Path, out: Path, source: str, column: str | None, **flags: Any) -> None:
+def command(text: Path, out: Path, source: str, columns: tuple[str, ...], **flags: Any) -> None:
     """Fine-tune on TEXT with gpt-2-simple.
 
-    TEXT is a text file, a CSV file with a header and a text a row, or a folder of them. Ctrl-C
-    saves, and the same command resumes.
+    TEXT is a text file, a CSV file with a header and a text a row, gpt-2-simple's .npz, or a
+    folder of them. Ctrl-C saves, and the same command resumes.
     """
     from gpt2run.training.corpus import read_corpus
 
     settings = settings_from(flags)
-    corpus = read_corpus(text, column)
+    if len(columns) > 1:
+        raise click.UsageError(f"--column was given {len(columns)} times; name one column")
+    corpus = read_corpus(text, *columns)
 
     from gpt2run.training.finetune import Training, finetune
 

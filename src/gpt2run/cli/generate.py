@@ -8,6 +8,7 @@ import click
 from gpt2run.cli.options import MODEL_SETTINGS, options_from, settings_from
 from gpt2run.console.wording import counted
 from gpt2run.errors import UserError
+from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.settings import Settings
 
 
@@ -33,8 +34,10 @@ def command(**flags: Any) -> None:
 
     settings = settings_from(flags)
     if flags["prefix"] == "-":
-        typed = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-        flags["prefix"] = typed.replace("\r\n", "\n").removesuffix("\n")
+        try:
+            flags["prefix"] = decode_text(sys.stdin.buffer.read()).removesuffix("\n")
+        except NotText as error:
+            raise UserError(f"standard input: expected text, found {error}") from None
     try:
         asked = GenerateRequest.parse(flags)
         runner = Supervisor(

@@ -1,5 +1,6 @@
 """Makes flags from the fields of a pydantic model, so that each is declared only there."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -7,7 +8,7 @@ import click
 from pydantic import BaseModel
 
 from gpt2run.host.logs import configure_logging
-from gpt2run.settings import Settings, flag, load_settings
+from gpt2run.settings import Settings, flag, load_settings, variable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,6 +48,8 @@ def options_from(model: type[BaseModel], *names: str) -> Callable[[F], F]:
 def settings_from(flags: dict[str, Any]) -> Settings:
     """Takes the settings out of `flags`, and sets up logging by them."""
     own = {name: flags.pop(name) for name in Settings.model_fields if name in flags}
+    # Reading the settings may warn, before their own format is known.
+    configure_logging(own.get("log_format") or os.environ.get(variable("log_format")) or "auto")
     settings = load_settings(**own)
     configure_logging(settings.log_format)
     return settings

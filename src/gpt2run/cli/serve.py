@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gpt2run.cli.options import options_from, settings_from
-from gpt2run.settings import Settings
+from gpt2run.settings import Settings, log_access
 
 
 @click.command("serve")
@@ -17,4 +17,6 @@ def command(**flags: Any) -> None:
     """
     from gpt2run.server.master import serve
 
-    serve(settings_from(flags))
+    settings = settings_from(flags)
+    log_access(settings)
+    serve(settings)

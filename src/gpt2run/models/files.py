@@ -7,6 +7,7 @@ from typing import Any
 
 from gpt2run.console.wording import excerpt, size_text
 from gpt2run.errors import UserError
+from gpt2run.host.decoding import NotText, decode_text
 
 LARGEST_TEXT_BYTES = 64 * 2**20
 
@@ -21,15 +22,8 @@ def read_text(path: Path, expected: str) -> str:
         raise broken(path, expected)
     try:
         return decode_text(data)
-    except UnicodeDecodeError as error:
-        raise broken(path, expected, f"a byte at {error.start} that is not UTF-8") from None
-
-
-def decode_text(data: bytes) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, and with any line ends."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except NotText as error:
+        raise broken(path, expected, str(error)) from None
 
 
 def read_json(path: Path, expected: str) -> dict[str, Any]:

@@ -13,8 +13,10 @@ from msgspec import Meta, Struct
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
+from gpt2run.host.decoding import NotText, decode_text
 
 Marker = Annotated[str, Meta(min_length=1, max_length=256)]
+_FILE_NAME = re.compile(r"(.+?)(\.toml)+(\.txt)?", re.IGNORECASE)  # Notepad adds the .txt
 
 
 class FieldError(ValueError):
@@ -86,15 +88,40 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True):
 
 def template_files(path: Path | None) -> dict[str | None, Path]:
     """By the name of the model that each is for. None stands for every model."""
-    if path and path.is_dir():
-        return {file.stem: file for file in path.glob("[!.]*.toml")}
-    return {None: path} if path else {}
+    if not path or not path.is_dir():
+        return {None: path} if path else {}
+    try:
+        files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    except OSError as error:
+        raise UserError(f"cannot list the templates in {path}: {error.strerror}") from None
+    found: dict[str | None, Path] = {}
+    for file in files:
+        if (named := _FILE_NAME.fullmatch(file.name)) and found.setdefault(named[1], file) != file:
+            raise UserError(f"{found[named[1]]} and {file} are for the same model; remove one")
+    for file in files:
+        name = file.name.partition(".")[0]
+        is_a_copy = any(file.name.startswith(f"{model}.") for model in found)
+        if not is_a_copy and _is_misnamed_template(file):
+            raise UserError(f"{file} would not be used as a template; name it {name}.toml")
+    if not found:
+        names = excerpt(", ".join(file.name for file in files), 200) if files else "nothing"
+        raise UserError(f"{path}: expected templates named MODEL.toml, found {names}")
+    return found
+
+
+def _is_misnamed_template(file: Path) -> bool:
+    """A folder of templates may also hold notes, and the files that they name."""
+    try:
+        small = file.is_file() and file.stat().st_size < 2**20
+        keys = tomllib.loads(decode_text(file.read_bytes())) if small else {}
+    except (OSError, ValueError):
+        keys = {}
+    return ".toml" in file.name.lower() or not keys.keys().isdisjoint(Template.__struct_fields__)
 
 
 def read_template(path: Path) -> Template:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_text(path.read_bytes())
         if not (values := tomllib.loads(text)):  # which would serve the model without its rules
             raise ValueError("it is empty")
         _require_known(values, Template, "")
@@ -104,7 +131,9 @@ def read_template(path: Path) -> Template:
         return msgspec.convert(values, Template)
     except OSError as error:
         raise UserError(f"cannot read the template {path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+    except NotText as error:
+        raise UserError(f"the template {path}: expected TOML, found {error}") from None
+    except tomllib.TOMLDecodeError as error:
         raise UserError(f"the template {path} is not TOML: {error}") from None
     except (ValueError, msgspec.ValidationError) as error:
         raise UserError(f"the template {path}: {str(error).replace('`$.', '`')}") from None

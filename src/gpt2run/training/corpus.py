@@ -1,24 +1,74 @@
 """Reads the text to train on."""
 
-import codecs
-import csv
-import io
 import logging
+import zipfile
+import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from gpt2run.console.wording import counted, excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.files import decode_text
+from gpt2run.host.decoding import NotText, decode_text
+from gpt2run.host.folders import expand_home
+from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.text.vocabulary import END_OF_TEXT
+from gpt2run.training.table import read_table
 
 log = logging.getLogger(__name__)
 
+START_OF_TEXT = "<|startoftext|>"
+_TABLES = (".csv", ".tsv", ".csv.txt")
+_LITTER = ("thumbs.db", "desktop.ini")
 
-def read_corpus(path: Path, column: str | None = None) -> str:
-    """A text file, a CSV file with a text a row, or a folder of them, as gpt-2-simple marks up."""
-    texts = [_read_file(file, column) for file in (_files(path) if path.is_dir() else [path])]
-    if not any(map(str.strip, texts)):
+
+@dataclass(frozen=True)
+class Corpus:
+    texts: list[str]  # each row of a table, and each other file
+    marked_up: str  # all of those, joined as gpt-2-simple joins them
+    encoded: list[tuple[Path, list[int]]] = field(default_factory=list)  # each array of a .npz
+
+    def token_ids(self, tokenizer: Tokenizer, n_vocab: int) -> list[int]:
+        ids = list(tokenizer.encode(self.marked_up)) if self.marked_up else []
+        for path, chunk in self.encoded:
+            if wrong := [each for each in (min(chunk), max(chunk)) if not 0 <= each < n_vocab]:
+                raise UserError(
+                    f"{path} holds the token {wrong[0]}, and this model has {n_vocab:,} tokens. "
+                    "It was encoded for another model; train on the text itself."
+                )
+            ids += chunk
+        first = self.texts[0] if self.texts else tokenizer.decode(self.encoded[0][1][:200])
+        count = counted(len(self.texts) + len(self.encoded), "text")
+        log.info(
+            "Read %s, %s. The first: %s", count, counted(len(ids), "token"), excerpt(first, 200)
+        )
+        return ids
+
+
+def read_corpus(path: Path, column: str | None = None) -> Corpus:
+    """A text file, a CSV file with a text a row, gpt-2-simple's .npz, or a folder of them."""
+    path = expand_home(path)
+    files = _files(path) if path.is_dir() else [path]
+    texts, parts, encoded = [], [], []
+    for file in files:
+        if file.suffix.lower() == ".npz":
+            encoded += [(file, chunk) for chunk in _read_encoded(file)]
+        elif _is_table(file):
+            table = read_table(file, _read_text(file), [column] if column else [])
+            cells = [cell for cell in table.column(column) if cell.strip()]
+            if name := column or "".join(table.names):
+                log.info("%s: the texts are below the header %s", file, excerpt(name))
+            texts += cells
+            parts.append("".join(f"{START_OF_TEXT}{cell}{END_OF_TEXT}\n" for cell in cells))
+        elif (text := _read_text(file)).strip():
+            texts.append(text)
+            parts.append(text)
+    if not texts and not encoded:
         raise UserError(f"{path} holds no text to train on")
-    return END_OF_TEXT.join(texts)
+    if column and not any(map(_is_table, files)):
+        raise UserError(f"--column is for files whose names end in .csv, and {path} has none")
+    return Corpus(texts, END_OF_TEXT.join(filter(None, parts)), encoded)
 
 
 def _files(path: Path) -> list[Path]:
@@ -26,48 +76,35 @@ def _files(path: Path) -> list[Path]:
         file
         for file in path.rglob("*")
         if file.is_file()
-        and not any(p.startswith((".", "__")) for p in file.relative_to(path).parts)
+        and file.name.lower() not in _LITTER
+        and not any(p.startswith((".", "__", "~$")) for p in file.relative_to(path).parts)
     )
 
 
-def _read_file(path: Path, column: str | None) -> str:
+def _is_table(path: Path) -> bool:
+    return path.name.lower().endswith(_TABLES)
+
+
+def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        return decode_text(path.read_bytes())
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise UserError(f"{path}: expected text, found binary data. Save it as UTF-8 text.")
-    try:
-        text = decode_text(data)
-    except UnicodeDecodeError:
-        log.warning("%s is not UTF-8; reading it as Windows-1252", path)
-        text = decode_text(data.decode("cp1252", "replace").encode())
-    if path.suffix.lower() != ".csv":
-        return text
-    return "".join(f"<|startoftext|>{cell}{END_OF_TEXT}\n" for cell in _cells(path, text, column))
+    except NotText as error:
+        raise UserError(f"{path}: expected text, found {error}") from None
 
 
-def _cells(path: Path, text: str, column: str | None) -> list[str]:
-    """One column below the header row."""
-    text = text.lstrip("\n")
-    first_line = text.partition("\n")[0]
-    if first_line.startswith("sep="):  # Excel's hint
-        text = text.partition("\n")[2]
-    delimiter = max(",;\t", key=first_line.count)
-    several = delimiter in first_line
+def _read_encoded(path: Path) -> list[list[int]]:
+    """What gpt-2-simple's `encode_dataset` writes: an array of ids for each stretch of text."""
+    expected = f"{path}: expected the token ids that gpt-2-simple's encode_dataset saves"
     try:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=several)
-        rows = [row for row in reader if any(row)]
-    except csv.Error as error:
-        raise UserError(
-            f"{path}: expected CSV, found an unclosed quote or worse ({error})"
-        ) from None
-    names = [name.strip() for name in rows[0]] if rows else []
-    if column and column not in names:
-        column = next((name for name in names if name.lower() == column.lower()), column)
-    if len(names) <= 1 and column in (None, *names):
-        return [delimiter.join(row) for row in rows[1:]]  # commas that were never quoted
-    if column not in names:
-        raise UserError(f"{path} has the columns {names[:12]}; pick the text with --column NAME")
-    at = names.index(column)
-    return [row[at] for row in rows[1:] if len(row) > at and row[at]]
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = [np.asarray(archive[name]) for name in archive.files]
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise UserError(f"{expected}, found a damaged file or another kind") from None
+    for array in arrays:
+        if array.size and (array.ndim != 1 or array.dtype.kind not in "iu"):
+            raise UserError(f"{expected}, found {array.dtype} in the shape {array.shape}")
+    return [array.tolist() for array in arrays if array.size]

@@ -5,7 +5,6 @@ import io
 import logging
 import math
 import re
-import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +26,8 @@ from gpt2run.models.reading import read_model
 from gpt2run.models.sources import resolve
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training import base
+from gpt2run.training.corpus import Corpus
+from gpt2run.training.interruptions import save_on_signals, writing_to
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Training:
     save_every: int
 
 
-def finetune(text: str, source: str, out: Path, training: Training, cache_dir: Path) -> int:
+def finetune(corpus: Corpus, source: str, out: Path, training: Training, cache_dir: Path) -> int:
     """Returns the step that `out` holds afterwards. If it holds one already, `source` is unused."""
     out = out.absolute()
     resuming = _holds_run(out)
@@ -58,26 +59,26 @@ def finetune(text: str, source: str, out: Path, training: Training, cache_dir: P
             if done >= training.steps:
                 log.info("%s is at step %d already; raise --steps to go on", out, done)
                 return done
-            token_ids = Tokenizer(checkpoint.vocabulary).encode(text)
+            token_ids = corpus.token_ids(Tokenizer(checkpoint.vocabulary), checkpoint.shape.n_vocab)
             if len(token_ids) < FEWEST_TOKENS:
                 raise UserError(
                     f"the text needs at least {FEWEST_TOKENS} tokens; got {len(token_ids)}"
                 )
-            try:
+            with writing_to(cache_dir):
                 base.write_description(checkpoint, work / "124M")
+                if not resuming:
+                    base.write_weights(checkpoint, work / "124M" / "model.ckpt")
+            with writing_to(out):
                 if resuming:
                     log.info("Resuming %s from step %d", out, done)
                     base.write_pointer(out / checkpoint.label)
                     (out / "counter").write_text(f"{done}\n")
                 else:
                     base.write_description(checkpoint, out)
-                    base.write_weights(checkpoint, work / "124M" / "model.ckpt")
-            except OSError as error:
-                raise UserError(f"cannot write {error.filename}: {error.strerror}") from None
         window = min(training.window, checkpoint.shape.n_ctx, len(token_ids) // 2)
         # Short relative paths keep TensorFlow's globbing off the user's, and the pointer portable.
         (work / "run").symlink_to(out)
-        with contextlib.chdir(work):
+        with contextlib.chdir(work), writing_to(out):
             _train(token_ids, training, training.steps - done, window)
         return _steps_done(open_checkpoint(out, work / "result"))
 
@@ -95,8 +96,7 @@ def _train(token_ids: list[int], training: Training, steps: int, window: int) ->
 
     gpt_2.Sampler = Sampler
     gpt_2.load_dataset = lambda *_: [np.array(token_ids)]  # its own encoder knows no added tokens
-    for number in (signal.SIGINT, signal.SIGTERM):  # gpt-2-simple saves on KeyboardInterrupt
-        signal.signal(number, signal.default_int_handler)
+    save_on_signals()
     label = f"Training for {counted(steps, 'step')} on {window} tokens at a time"
     with (
         progress(label, steps) as advance,
@@ -104,24 +104,21 @@ def _train(token_ids: list[int], training: Training, steps: int, window: int) ->
         tf.Graph().as_default(),
         gpt_2.start_tf_sess() as session,
     ):
-        try:
-            gpt_2.finetune(
-                session,
-                dataset=None,
-                steps=steps,
-                model_dir=".",
-                model_name="124M",  # only a folder's name; any other brings advice on large models
-                checkpoint_dir=".",
-                run_name="run",
-                learning_rate=training.learning_rate,
-                batch_size=training.batch_size,
-                accumulate_gradients=training.accumulate,
-                save_every=training.save_every,
-                sample_every=sys.maxsize,
-                sample_length=1,
-            )
-        except tf.errors.ResourceExhaustedError:
-            raise UserError("out of memory or disk: lower --window or --batch-size") from None
+        gpt_2.finetune(
+            session,
+            dataset=None,
+            steps=steps,
+            model_dir=".",
+            model_name="124M",  # only a folder's name; any other brings advice on large models
+            checkpoint_dir=".",
+            run_name="run",
+            learning_rate=training.learning_rate,
+            batch_size=training.batch_size,
+            accumulate_gradients=training.accumulate,
+            save_every=training.save_every,
+            sample_every=sys.maxsize,
+            sample_length=1,
+        )
 
 
 class _Reports(io.StringIO):
@@ -146,6 +143,8 @@ def _holds_run(out: Path) -> bool:
     names = sorted(file.name for file in out.iterdir()) if out.exists() else []
     if any(re.fullmatch(r"model-\d+", step_of(name) or "") for name in names):
         return True
+    # A first save that filled the disk leaves TensorFlow's temporary files.
+    names = [name for name in names if not re.match(r"model-\d+.*(_temp|\.tempstate)", name)]
     if others := [name for name in names if not name.startswith(_BEFORE_THE_FIRST_SAVE)]:
         raise UserError(f"{out} holds {others[0]} and no run to resume. Name a new folder.")
     return False

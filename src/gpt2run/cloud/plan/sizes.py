@@ -13,10 +13,11 @@ import msgspec
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
+from gpt2run.host.decoding import decode_text
 from gpt2run.host.folders import expand_home
 from gpt2run.models.bundle.reader import BundleManifest, is_bundle, read_manifest
 from gpt2run.models.filenames import MANIFEST, is_archive
-from gpt2run.models.files import broken, decode_text, read_json
+from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.config import read_shape
 from gpt2run.models.precision import Precision, choose_precision
 from gpt2run.models.shape import Shape

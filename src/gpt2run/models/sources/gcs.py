@@ -5,10 +5,12 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from gpt2run.errors import UserError
+from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.models.bundle.reader import names_listed_in
 from gpt2run.models.filenames import (
     ADAPTER_FILES,
@@ -21,9 +23,8 @@ from gpt2run.models.filenames import (
     marks_a_model,
     step_of,
 )
-from gpt2run.models.files import decode_text
 from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step
-from gpt2run.models.sources.bucket import Bucket, Object, as_folder
+from gpt2run.models.sources.bucket import STREAMS, Bucket, Object, as_folder
 from gpt2run.models.sources.search import only_model
 
 # Sizes, tokenizers and pointers. Anything larger with such a name is training data.
@@ -73,6 +74,29 @@ def list_folders(url: str) -> list[str]:
     prefix = as_folder(name)
     names = (each.removeprefix(prefix)[:-1] for each in bucket.listing(prefix, "/")[1])
     return sorted(filter(_is_visible, names))
+
+
+def list_files(url: str) -> list[str]:
+    """The names of the objects directly under `url`, sorted."""
+    bucket, name = Bucket.at(url)
+    names = (each.file for each in bucket.listing(as_folder(name), "/")[0])
+    return sorted(filter(_is_visible, names))
+
+
+def list_contents(url: str, folders: list[str]) -> dict[str, list[str] | None]:
+    """The paths below each of these folders of `url`. None if one cannot be listed."""
+    bucket, name = Bucket.at(url)
+
+    def paths(folder: str) -> list[str] | None:
+        prefix = f"{as_folder(name)}{folder}/"
+        try:
+            below = [each.name.removeprefix(prefix) for each in bucket.listing(prefix)[0]]
+        except UserError:
+            return None
+        return [path for path in below if all(map(_is_visible, path.split("/")))]
+
+    with ThreadPoolExecutor(STREAMS) as pool:
+        return dict(zip(folders, pool.map(paths, folders), strict=True))
 
 
 def _choose(bucket: Bucket, name: str, url: str) -> tuple[list[Object], str | None]:
@@ -143,7 +167,7 @@ def _likely_steps(bucket: Bucket, files: dict[str, Object]) -> list[str]:
             sizes[step] += each.size
     pointed = None
     if len(sizes) > 1 and (pointer := files.get("checkpoint")) and pointer.size:
-        with suppress(UnicodeDecodeError):
+        with suppress(NotText):
             pointed = pointed_step(decode_text(bucket.read(pointer, 0, min(pointer.size, 2**16))))
     steps = by_preference(sizes or filter(None, map(step_of, files)), pointed)
     return [steps[0], max(steps, key=lambda step: sizes[step])]

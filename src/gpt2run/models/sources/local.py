@@ -24,7 +24,7 @@ def find(path: Path) -> Path | None:
     """A model's folder, an archive, or a file of the one step that is named. None if absent."""
     try:
         if path.is_dir():
-            return path / only_model(str(path), _files_below(path))
+            return path / only_model(str(path), files_below(path))
         if path.is_file():
             inside_a_model = _holds_model(path.parent) and not is_archive(path.name)
             return path.parent if inside_a_model and not step_of(path.name) else path
@@ -63,7 +63,7 @@ def visible(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if not is_litter(file.name))
 
 
-def _files_below(top: Path) -> Iterator[str]:
+def files_below(top: Path) -> Iterator[str]:
     folders = [(top, DEEPEST_LEVEL)]
     for folder, levels in folders:
         if len(folders) > MOST_FOLDERS:

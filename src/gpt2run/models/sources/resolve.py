@@ -6,14 +6,20 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from gpt2run.console.wording import printable
 from gpt2run.errors import UserError
 from gpt2run.host.folders import expand_home
-from gpt2run.models.filenames import ARCHIVE_SUFFIXES, is_archive
+from gpt2run.models.filenames import ARCHIVE_SUFFIXES, is_archive, marks_a_model
 from gpt2run.models.sources import hub, local
 
 log = logging.getLogger(__name__)
 
 DROP_FOLDER = Path("model")
+_PART_OF_A_MODEL = re.compile(
+    r"(\w+_)?config\.json|hparams\.json|checkpoint|.*\.(bin|bpe|safetensors|pt|pth|h5|gguf|onnx)"
+)
+# The paths below each folder, or None where they cannot be listed; and the loose files.
+_Entries = tuple[dict[str, list[str] | None], list[str]]
 
 
 def named_sources(models: Iterable[str], listed: dict[str, str] | None = None) -> dict[str, str]:
@@ -25,6 +31,9 @@ def named_sources(models: Iterable[str], listed: dict[str, str] | None = None) -
         if name in named:
             raise UserError(f"two models are named {name}; give each as --model NAME=SOURCE")
         named[name] = source
+    for name, source in (listed or {}).items():
+        if named.get(name, source).rstrip("/") != source.rstrip("/"):
+            log.warning("skipping %s: --model gives its name to another", printable(source))
     return named | {name: source for name, source in (listed or {}).items() if name not in named}
 
 
@@ -47,19 +56,54 @@ def in_bucket(source: str) -> bool:
 
 
 def models_in(place: str) -> dict[str, str]:
-    """The sources in a folder or a gs:// prefix, by name. None of them is opened."""
-    if in_bucket(place):
-        from gpt2run.models.sources import gcs
+    """The sources in a folder or a gs:// prefix, by name. None of them is opened.
 
-        found = {name: f"{place.rstrip('/')}/{name}/" for name in sorted(gcs.list_folders(place))}
-    else:
+    The first is the default, so folders with weights come first, and then archives. A folder that
+    is only part of a model comes last: its callers must get the cause, and not another model.
+    """
+    folders, files = _bucket_entries(place) if in_bucket(place) else _disk_entries(place)
+    top = place.rstrip("/") if in_bucket(place) else expand_home(place)
+    whole: dict[str, str] = {}
+    partial: dict[str, str] = {}
+    for name, paths in folders.items():
+        source = f"{top}/{name}{'/' * in_bucket(place)}"
+        names = [path.rpartition("/")[2] for path in paths or ()]
+        if any(marks_a_model(each) or is_archive(each) for each in names):
+            whole[name] = source
+        elif paths is None or any(map(_PART_OF_A_MODEL.fullmatch, names)):
+            partial[name] = source
+        else:
+            log.warning("skipping %s: it holds no model", printable(source))
+    for file in files:
+        source, name = f"{top}/{file}", _name_of(file)
+        if not is_archive(file):
+            log.warning("skipping %s: it is neither a folder nor an archive", printable(source))
+        elif whole.setdefault(name, source) != source:
+            log.warning("skipping %s: %s has that name", printable(source), printable(whole[name]))
+    if not whole and not partial:
+        raise UserError(f"{place}: expected a folder or an archive for each model, found none")
+    return whole | {name: source for name, source in partial.items() if name not in whole}
+
+
+def _disk_entries(place: str) -> _Entries:
+    def paths(folder: Path) -> list[str] | None:
         try:
-            found = {f.name: str(f) for f in local.visible(expand_home(place)) if f.is_dir()}
-        except OSError as error:
-            raise UserError(f"cannot list the models in {place}: {error.strerror}") from None
-    if not found:
-        raise UserError(f"{place}: expected a folder for each model, found none")
-    return found
+            return list(local.files_below(folder))
+        except (OSError, UserError):
+            return None
+
+    try:
+        entries = local.visible(expand_home(place))
+        folders = {each.name: paths(each) for each in entries if each.is_dir()}
+    except OSError as error:
+        raise UserError(f"cannot list the models in {place}: {error.strerror}") from None
+    return folders, [each.name for each in entries if each.name not in folders]
+
+
+def _bucket_entries(place: str) -> _Entries:
+    from gpt2run.models.sources import gcs
+
+    return gcs.list_contents(place, gcs.list_folders(place)), gcs.list_files(place)
 
 
 def find_local(source: str) -> Path | None:
