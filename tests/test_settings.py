@@ -1,7 +1,7 @@
 import pytest
 
 from gpt2run.errors import UserError
-from gpt2run.settings import load_settings
+from gpt2run.settings import load_settings, log_access
 
 
 def test_a_flag_beats_a_variable_and_our_port_beats_the_platforms(monkeypatch):
@@ -29,3 +29,52 @@ def test_a_misspelt_variable_is_refused(monkeypatch):
     monkeypatch.setenv("GPT2RUN_MAXBATCH", "4")
     with pytest.raises(UserError, match="Did you mean GPT2RUN_MAX_BATCH"):
         load_settings()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *("Bearer s3cret", "s3cret  # prod key", "s3cret // prod", '"s3cret"', "“s3cret”"),
+        *('["s3cret"]', "prod: s3cret", "- s3cret", "GPT2RUN_API_KEYS=s3cret", "s3cret (prod)"),
+        *("s3cret,${OTHER}", "s3cret\u200b"),
+    ],
+)
+def test_what_was_pasted_with_a_key_is_refused_and_not_shown(keys):
+    with pytest.raises(UserError, match="should hold only the keys") as refusal:
+        load_settings(api_keys=keys)
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_the_start_counts_the_keys_and_warns_of_an_empty_value(caplog, monkeypatch):
+    log_access(load_settings(api_keys="s3cret, a+b/c#d==\n"))
+    assert "has 2 keys" in caplog.text and "s3cret" not in caplog.text
+    load_settings(api_keys=("",))
+    monkeypatch.setenv("GPT2RUN_API_KEYS", "")
+    load_settings()
+    assert caplog.text.count("is empty, so no key is needed") == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["GPT2RUN_KEYS", "gpt2run_key", "GPT2RUN_AUTH_TOKEN", "GPT2_RUN_API_KEYS"]
+)
+def test_a_near_name_for_the_keys_is_refused(name, monkeypatch):
+    monkeypatch.setenv(name, "s3cret")
+    with pytest.raises(UserError, match=f"{name} is not .* GPT2RUN_API_KEYS"):
+        load_settings()
+
+
+@pytest.mark.parametrize("name", ["GPT2RUN_MODEL_PATH", "GPT2RUN_CORS_ORIGINS"])
+def test_an_unknown_variable_is_warned_of(name, monkeypatch, caplog):
+    monkeypatch.setenv(name, "x")
+    load_settings()
+    assert f"{name} is not a setting" in caplog.text
+
+
+def test_values_are_read_as_people_type_them(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    found = load_settings(memory_limit="4Gi", weights_cache="1.5 G", device="CPU", template="~/t")
+    assert (found.memory_limit, found.weights_cache) == (4 * 2**30, 15 * 10**8)
+    assert (found.device, found.template) == ("cpu", tmp_path / "t")
+    for size in ("1,500MB", "1,5GB", "1 500MB", "4GB4"):
+        with pytest.raises(UserError, match="without commas"):
+            load_settings(weights_cache=size)

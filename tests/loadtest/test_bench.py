@@ -4,7 +4,9 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from gpt2run.cli import main
 from gpt2run.errors import UserError
 from gpt2run.loadtest.results import Percentiles, Sample, read_result, summarise, write_result
 from gpt2run.loadtest.traffic import Target
@@ -82,3 +84,32 @@ def test_a_failed_request_keeps_the_servers_reason(server):
     assert (sample.outcome, sample.problem[:12]) == ("failed", "400: 'length")
     gone = Target(f"http://127.0.0.1:{free_port()}").generate({}, time.monotonic())
     assert (gone.outcome, "refused" in gone.problem) == ("failed", True)
+
+
+def bench_with(monkeypatch, server, samples, *arguments):
+    """The prefixes that were sent, and the command's result. `samples` are the answers."""
+    prefixes = []
+
+    def generate(self, fields, due_at):
+        prefixes.append(fields["prefix"])
+        return samples[len(prefixes) % len(samples)]
+
+    monkeypatch.setattr(Target, "generate", generate)
+    return prefixes, CliRunner().invoke(main, ["bench", server.url, *map(str, arguments)])
+
+
+def test_bench_records_the_rate_and_the_mean_length_that_it_had(server, monkeypatch, tmp_path):
+    samples = [Sample("whole", 0.1, 10), Sample("whole", 0.1, 30)]
+    arguments = ("--rate=21", "--seconds=0.2", "--prompt-tokens=30", "--out", tmp_path / "r.json")
+    prefixes, done = bench_with(monkeypatch, server, samples, *arguments)
+    result = read_result(tmp_path / "r.json")
+    assert (done.exit_code, len(set(prefixes))) == (0, 4)
+    assert (result.points[0].sent, result.points[0].rate, result.workload.new_tokens) == (4, 20, 20)
+
+
+def test_bench_fails_when_it_measured_nothing(server, monkeypatch):
+    dead = [Sample("failed", 0.1, problem="Connection refused")]
+    _, done = bench_with(monkeypatch, server, dead, "--rate=20,40", "--seconds=0.2")
+    assert (done.exit_code, "4 of 4 requests failed" in done.stderr) == (1, True)
+    _, done = bench_with(monkeypatch, server, dead, "--rate=0.1", "--seconds=3")
+    assert (done.exit_code, "raise --seconds to 10" in done.stderr) == (1, True)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2run.errors import UserError
-from gpt2run.text.template import FieldError, Rule, Template, read_template
+from gpt2run.text.template import FieldError, Rule, Template, read_template, template_files
 from tests.support.server import ROOT
 
 EXAMPLES = ROOT / "examples" / "templates"
@@ -39,7 +39,7 @@ def test_refused_values(example, values, message):
         read_template(EXAMPLES / f"{example}.toml").fill(values)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_saved_on_windows(encoding, tmp_path):
     (tmp_path / "t.toml").write_bytes('prompt = """é\r\n{prefix}"""\r\n'.encode(encoding))
     assert read_template(tmp_path / "t.toml").prompt == "é\n{prefix}"
@@ -63,3 +63,26 @@ def test_a_mistake_in_the_file_is_named(text, message, tmp_path):
     (tmp_path / "t.toml").write_text(text)
     with pytest.raises(UserError, match=f"t.toml.*{message}"):
         read_template(tmp_path / "t.toml")
+
+
+@pytest.mark.parametrize("name", ["cards.toml", "cards.TOML", "cards.toml.txt", "cards.toml.toml"])
+def test_a_folders_template_is_found_as_windows_names_it(name, tmp_path):
+    for each in (name, "cards.toml.bak"):
+        (tmp_path / each).write_text("length = 9")
+    (tmp_path / "notes.txt").write_text("Ask the cook.")
+    assert template_files(tmp_path) == {"cards": tmp_path / name}
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["poems.toml", "cards.txt"], r"cards\.txt would not be used.*cards\.toml"),
+        (["cards.toml", "cards.toml.txt"], "for the same model"),
+        ([], "found nothing"),
+    ],
+)
+def test_no_template_in_a_folder_is_dropped(names, message, tmp_path):
+    for name in names:
+        (tmp_path / name).write_text("length = 9")
+    with pytest.raises(UserError, match=message):
+        template_files(tmp_path)

@@ -1,9 +1,19 @@
 import codecs
+import csv
+import io
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gpt2run.errors import UserError
+from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training.corpus import read_corpus
+from tests.support.checkpoints import read
+from tests.support.server import ROOT, gpt2run
+
+CASES = ROOT / "tests" / "fixtures" / "cases"
 
 
 @pytest.mark.parametrize(
@@ -13,7 +23,11 @@ from gpt2run.training.corpus import read_corpus
 )
 def test_text_in_any_usual_encoding(data, tmp_path):
     (tmp_path / "a.txt").write_bytes(data)
-    assert read_corpus(tmp_path / "a.txt") == read_corpus(tmp_path) == "café\nau lait"
+    assert (
+        read_corpus(tmp_path / "a.txt").marked_up
+        == read_corpus(tmp_path).marked_up
+        == "café\nau lait"
+    )
 
 
 @pytest.mark.parametrize(
@@ -24,12 +38,17 @@ def test_text_in_any_usual_encoding(data, tmp_path):
         ('id,text\n1,"a, b"\n2,c\n,\n', "text"),
         ('ID, TEXT\n1, "a, b"\n2, c\n', "text"),
         ("sep=;\nid;text\n1;a, b\n2;c\n", "text"),
+        (',text\n0,"a, b"\n1,c\n', None),
+        ('Log\nid,verse\n1,"a, b"\nid,verse\n2,c\n', "verse"),
+        ("\n\ntext\na, b\nc\n", None),
+        ("# From the harbour\ntext\na, b\nc\n", None),
+        ("verse\n\na, b\n\nc\n", None),
     ],
 )
 def test_a_csv_row_is_one_marked_text(content, column, tmp_path):
     (tmp_path / "a.csv").write_bytes(codecs.BOM_UTF8 + content.encode())
     expected = "<|startoftext|>a, b<|endoftext|>\n<|startoftext|>c<|endoftext|>\n"
-    assert read_corpus(tmp_path / "a.csv", column) == expected
+    assert read_corpus(tmp_path / "a.csv", column).marked_up == expected
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.txt", " \n"), ("a.csv", "text\n")])
@@ -51,3 +70,101 @@ def test_a_file_that_is_absent_or_binary_is_named(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"\x89PNG\0\0")
     with pytest.raises(UserError, match=r"a\.txt: expected text"):
         read_corpus(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("blank-header", ["The ferry is late.", "The cook has the key."]),
+        ("title-row", ["One.", "Two."]),
+        ("trailing-comma", ["One.", "Two."]),
+    ],
+)
+def test_files_as_people_save_them(name, texts):
+    assert read_corpus(CASES / f"{name}.csv").texts == texts
+
+
+def test_an_open_quote_is_refused_by_its_line():
+    with pytest.raises(UserError, match=r"open-quote\.csv, line 3: a quote is not closed"):
+        read_corpus(CASES / "open-quote.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        ("a.csv", "id,text\n1,a\n2,b, c\n", "text", "line 3: expected 2 cells, found 3"),
+        ("a.csv", 'text\na\n"Hi," he said.\n', None, "line 3: a quote"),
+        ("a.csv", "text,text\na,b\n", "text", "several columns named 'text'"),
+        ("a.csv", "Log\n\nverse\nOne.\nTwo.\n", None, "line 1 or line 3.*--column"),
+        ("a.txt", "id,text\n1,a\n", "text", "--column is for files"),
+        ("a.npz", "text", None, "encode_dataset"),
+    ],
+)
+def test_what_could_be_misread_is_refused(name, content, column, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        read_corpus(tmp_path / name, column)
+
+
+@pytest.mark.parametrize("plain_lines", [0, 2000])
+def test_one_stray_byte_never_garbles_the_rest(plain_lines, tmp_path):
+    text = "The ferry is late again.\n" * plain_lines + "It’s late, and the cook’s gone.\n" * 9
+    (tmp_path / "a.txt").write_bytes(text.encode() + b"caf\xe9\n")
+    with pytest.raises(UserError, match=r"a\.txt.*stray byte"):
+        read_corpus(tmp_path / "a.txt")
+
+
+def test_a_long_cell_is_read(tmp_path):
+    (tmp_path / "a.csv").write_text(f'text\n"{"ferry " * 24_000}"\n')
+    assert list(map(len, read_corpus(tmp_path / "a.csv").texts)) == [144_000]
+
+
+def test_encoded_text_is_counted_shown_and_checked_against_the_model(tiny_model, tmp_path, caplog):
+    model = read(tiny_model)
+    tokenizer = Tokenizer(model.vocabulary)
+    ids = tokenizer.encode("The ferry")
+    np.savez_compressed(tmp_path / "a.npz", np.array(ids), np.array(ids[:2]))
+    corpus = read_corpus(tmp_path / "a.npz")
+    assert corpus.token_ids(tokenizer, model.shape.n_vocab) == ids + ids[:2]
+    assert f"Read 2 texts, {len(ids) + 2} tokens. The first: 'The ferry'" in caplog.text
+    with pytest.raises(UserError, match="encoded for another model"):
+        corpus.token_ids(tokenizer, max(ids))
+
+
+def test_a_repeated_column_is_not_dropped(tmp_path):
+    done = gpt2run("finetune", "a.csv", "--out", tmp_path, "--column=a", "--column=b")
+    assert "--column was given 2 times" in done.stderr
+
+
+SENTENCES = [
+    "It’s late, again.",
+    'He said "no"; she left.',
+    "Two\nlines here.",
+    "A café by the sea.",
+]
+
+
+@settings(max_examples=150)
+@given(
+    texts=st.lists(st.sampled_from(SENTENCES), min_size=1, max_size=4),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    delimiter=st.sampled_from(",;\t|"),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    name=st.sampled_from(["text", "TEXT", " Text "]),
+    above=st.sampled_from([[], [[]], [["Harbour log"], []], [["Harbour log", ""], ["", ""]]]),
+    width=st.integers(1, 3),
+    empty_rows=st.booleans(),
+)
+def test_a_table_saved_another_way_reads_the_same(
+    tmp_path_factory, texts, encoding, delimiter, end, quoting, name, above, width, empty_rows
+):
+    rows = [[name, "id", ""][:width]]
+    for number, text in enumerate(texts):
+        rows += [[text, number, ""][:width], *[[""] * width] * empty_rows]
+    saved = io.StringIO()
+    writer = csv.writer(saved, delimiter=delimiter, lineterminator="\n", quoting=quoting)
+    writer.writerows(above + rows)
+    path = tmp_path_factory.getbasetemp() / "saved.csv"
+    path.write_bytes(saved.getvalue().replace("\n", end).encode(encoding))
+    assert read_corpus(path, "text" if width > 1 else None).texts == texts

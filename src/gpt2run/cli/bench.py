@@ -62,7 +62,7 @@ def command(
     from gpt2run.console.plots import require_plotting
     from gpt2run.loadtest import report
     from gpt2run.loadtest.results import Workload, write_result
-    from gpt2run.loadtest.sweep import Sweep, run_sweep
+    from gpt2run.loadtest.sweep import Sweep, require_success, run_sweep
     from gpt2run.loadtest.traffic import Target
 
     configure_logging("text")
@@ -79,3 +79,4 @@ def command(
         write_result(result, out)
     if plot:
         report.plot(result, plot)
+    require_success(result)

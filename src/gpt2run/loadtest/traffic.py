@@ -5,6 +5,7 @@ import http.client
 import itertools
 import json
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
+from gpt2run.loadtest.prompts import natural_prompts
 from gpt2run.loadtest.results import Sample, Workload
 
 MOST_IN_FLIGHT = 1024
@@ -89,20 +91,30 @@ class Target:
         return Sample("whole" if whole else "cut", seconds, tokens, first_token_s)
 
 
-def request_fields(target: Target, workload: Workload) -> Json:
-    """With a prefix that the server's own tokenizer makes the right length."""
+def request_fields(target: Target, workload: Workload) -> Callable[[], Json]:
+    """Each call gives new fields, with a prefix that is the right length for the server's model."""
     model = {"model": workload.model}
-    text = "The keeper of the lighthouse wrote down what the sea had brought in that night. "
-    prompt = {"prompt": text * (workload.prompt_tokens // 10 + 1)}
-    tokens = target.ask("/tokenize", model | prompt)["tokens"][: workload.prompt_tokens]
-    return model | {
-        "prefix": target.ask("/detokenize", model | {"tokens": tokens})["prompt"],
-        "length": workload.new_tokens,
-        "top_k": workload.top_k,
-        "include_prefix": False,
-        "stream": workload.stream,
-        "deadline_ms": workload.deadline_ms,
-    }
+
+    def count_tokens(text: str) -> int:
+        return len(target.ask("/tokenize", model | {"prompt": text})["tokens"])
+
+    # A seed of its own, or a second run would find the first one's prompts in the server's cache.
+    prompts = natural_prompts(count_tokens, workload.prompt_tokens, random.getrandbits(32))
+    lock = threading.Lock()
+
+    def fields() -> Json:
+        with lock:
+            prefix = next(prompts)
+        return model | {
+            "prefix": prefix,
+            "length": workload.new_tokens,
+            "top_k": workload.top_k,
+            "include_prefix": False,
+            "stream": workload.stream,
+            "deadline_ms": workload.deadline_ms,
+        }
+
+    return fields
 
 
 def closed_loop(request: Request, clients: int, seconds: float, most: int) -> list[Sample]:
@@ -142,6 +154,12 @@ def poisson(rate: float, seconds: float, seed: int = 0) -> Iterator[float]:
     generator, offset_s = random.Random(seed), 0.0
     while (offset_s := offset_s + generator.expovariate(rate)) < seconds:
         yield offset_s
+
+
+def scattered(count: int, seconds: float, seed: int = 0) -> list[float]:
+    """Poisson arrivals, given that there are exactly `count` of them."""
+    generator = random.Random(seed)
+    return sorted(generator.uniform(0, seconds) for _ in range(count))
 
 
 def _message(body: bytes) -> str:

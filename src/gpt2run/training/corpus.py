@@ -1,6 +1,7 @@
 """Reads the text to train on."""
 
 import logging
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 START_OF_TEXT = "<|startoftext|>"
 _TABLES = (".csv", ".tsv", ".csv.txt")
 _LITTER = ("thumbs.db", "desktop.ini")
+_GARBLED = re.compile("â€.|ðŸ..|[ÃÂ][\xa0-\xbf]")  # as in Itâ€™s and cafÃ©
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,24 @@ def _is_table(path: Path) -> bool:
 
 def _read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes())
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except NotText as error:
         raise UserError(f"{path}: expected text, found {error}") from None
+    _require_legible(path, text)
+    return text
+
+
+def _require_legible(path: Path, text: str) -> None:
+    """A model would learn to write garbled accents and quotes. Any large scrape has a few."""
+    garbled = _GARBLED.findall(text)
+    if garbled and 2 * sum(map(len, garbled)) > len(text) - len(text.encode("ascii", "ignore")):
+        line = text.count("\n", 0, text.index(garbled[0])) + 1
+        raise UserError(
+            f"{path}: its accents and quotes read as {excerpt(garbled[0])}, first on line {line}. "
+            "A stray byte or a wrong conversion causes that; mend it, and save it as UTF-8 text."
+        )
 
 
 def _read_encoded(path: Path) -> list[list[int]]:

@@ -128,7 +128,7 @@ def _delimiter(header: str) -> str:
 
 
 def _filled(line: str) -> list[str]:
-    cells = (_folded(cell).strip('"') for cell in line.split(_delimiter(line)))
+    cells = (_folded(cell).strip('" ') for cell in line.split(_delimiter(line)))
     return [cell for cell in cells if cell]
 
 

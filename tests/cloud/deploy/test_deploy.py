@@ -201,6 +201,16 @@ def test_keys_are_in_no_command_no_output_and_no_image(project, bundle, tmp_path
 
 
 @pytest.mark.parametrize(
+    ("text", "message"),
+    [(f"{KEY}  # prod", "found a comment"), ("\n", "is empty"), (f"{KEY}\nother", "with 2 keys")],
+)
+def test_a_file_of_keys_is_counted_or_refused(project, bundle, tmp_path, text, message):
+    (keys := tmp_path / "keys.txt").write_text(text, "utf-16")
+    done = project.deploy(bundle, "--dry-run", "--api-keys-file", keys)
+    assert message in done.output and KEY not in done.output
+
+
+@pytest.mark.parametrize(
     ("command", "said", "sentence", "mend"),
     [
         (

@@ -8,9 +8,10 @@ from gpt2run.cloud.gpus import gpu_report
 from gpt2run.cloud.gpus.exporter import ENGINE_ACTIVE, GPU_UTIL, MEMORY_USED, Device, Pod, SeenCard
 from gpt2run.cloud.gpus.usage import account
 from gpt2run.cloud.market.slices import Profile, stranded
-from tests.cloud.commands import EXPORTS, MARKET, output, refusal, report
+from tests.cloud.commands import EXPORTS, MARKET, ROOT, output, refusal, report
 
 MIG, SHARED = EXPORTS / "mig.prom", EXPORTS / "time-sharing.prom"
+CASES = ROOT / "tests" / "fixtures" / "cases"
 A100, L4 = "NVIDIA A100-SXM4-40GB", "NVIDIA L4"
 
 
@@ -171,3 +172,47 @@ def test_charges_add_up_to_the_cards_price(slices, whole, clients):
         (found["cards"][0]["slices"], 0),
     ):
         assert rest + sum(each["cost_per_hour"] for each in entries) == pytest.approx(3.6734)
+
+
+def test_the_current_metric_names_and_units():
+    found = report("gpus", CASES / "dcgm-new-names.prom")
+    assert [card["power_w"] for card in found["cards"]] == [61.2, 17]
+    assert figures(found["pods"][0]) == [0.8, 0.8, 12400, 0.7068]
+    assert (found["idle_cost_per_hour"], found["skipped_readings"]) == (0.7068, 0)
+
+
+def test_the_oldest_metric_names(saved):
+    pod = {"pod_name": "p", "pod_namespace": "n"}
+    path = saved(line("dcgm_gpu_utilization", 30, **pod), line("dcgm_fb_used", 900, **pod))
+    assert figures(report("gpus", path)["pods"][0]) == [0.3, 0.3, 900, 0.7068]
+    assert "no metric of a GPU's usage" in refusal("gpus", saved(line("DCGM_FI_DEV_XID", 0)))
+
+
+def test_a_pod_pays_for_each_of_its_seats():
+    path = CASES / "dcgm-several-seats.prom"
+    found = report("gpus --clients 4", path)
+    assert [pod["cost_per_hour"] for pod in found["pods"]] == [0.5301, 0.1767]
+    assert found["idle_cost_per_hour"] == 0
+    assert "2 pods " in output("gpus", path)
+    assert "hold 4 seats" in refusal("gpus --clients 3", path)
+
+
+def test_words_as_values_are_passed_over_and_counted_where_they_matter(saved):
+    found = report("gpus", CASES / "dcgm-text-value.prom")
+    assert (found["pods"][0]["slice_usage"], found["skipped_readings"]) == (0.8, 0)
+    version = line("DCGM_FI_DRIVER_VERSION", "570.1.2")
+    path = saved(line(GPU_UTIL, "N/A"), line(MEMORY_USED, 2**63), version)
+    assert report("gpus", path, path)["skipped_readings"] == 2
+    assert "Skipped: 2 readings" in " ".join(output("gpus", path).split())
+
+
+def test_each_price_from_another_region_says_so(saved):
+    prices = saved('region = "europe-west4"', "machines.g2-standard-4.on_demand = 0.78")
+    cards = report("gpus --gpu l4 --gpu t4 --prices", prices)["cards"]
+    assert [card["price_region"] for card in cards] == ["europe-west4", "us-central1"]
+    assert "T4 *" in output("gpus --prices", prices)
+    assert (
+        report("gpus --spot --gpu l4 --prices", prices)["cards"][0]["price_region"] == "us-central1"
+    )
+    shown = " ".join(output("gpus --prices", prices, MIG).split())
+    assert "3.6734 at us-central1's price" in shown

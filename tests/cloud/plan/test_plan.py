@@ -161,6 +161,9 @@ def test_prices_are_overridden_and_dated(tmp_path, encoding):
         "2026-07-30",
         "2027-01-02",
     )
+    borrowed = ["cloud_run.instance_vcpu_s", "cloud_run.instance_gib_s"]
+    assert found["options"][0]["fallback_prices"] == borrowed
+    assert any(f"us-central1's {borrowed[0]}" in note for note in found["notes"])
     assert "2027-01-02" in output(L4, "--prices", path)
     assert "--region=europe-west4" in output(L4, "--prices", path, "--commands=-")
 

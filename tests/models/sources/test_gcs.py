@@ -15,6 +15,7 @@ from gpt2run.models.bundle.writer import add_file
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.memory import MemoryBudget
 from gpt2run.models.sources import bucket, gcs
+from gpt2run.models.sources.resolve import models_in
 from gpt2run.prepare import prepare
 from gpt2run.settings import load_settings
 from tests.support.backends import fetched
@@ -279,6 +280,16 @@ def test_folders_are_listed_across_pages(storage):
         storage.put(f"all/{name}/deep/weights.bin")
     storage.put("all/README.md")
     assert gcs.list_folders("gs://models/all") == gcs.list_folders("gs://models/all/") == wanted
+
+
+def test_a_buckets_archives_are_models_and_its_placeholders_are_not(storage, caplog):
+    for name in ("cards/model.safetensors", "poems.tar", "Logs/", "Notes/a.txt"):
+        storage.put(f"mixed/{name}")
+    assert models_in("gs://models/mixed") == {
+        "cards": "gs://models/mixed/cards/",
+        "poems": "gs://models/mixed/poems.tar",
+    }
+    assert "skipping gs://models/mixed/Logs/" in caplog.text
 
 
 def test_a_huge_listing_is_refused(storage, failure, monkeypatch):

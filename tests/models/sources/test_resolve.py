@@ -46,3 +46,18 @@ def test_an_archive_in_an_archive_is_refused(tiny_model, tmp_path):
     shutil.make_archive(tmp_path / "outer" / "inner", "tar", tiny_model)
     with pytest.raises(UserError, match=r"holds another archive, inner\.tar"):
         read(shutil.make_archive(tmp_path / "outer", "zip", tmp_path / "outer"))
+
+
+def test_archives_are_served_and_strays_are_skipped_by_name(tmp_path, caplog):
+    files = ["cards/model.safetensors", "cards.zip", "art.tar", "Logs/a.log", "notes.txt"]
+    for name in [*files, "Broken/config.json"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "Empty").mkdir()
+    assert list(resolve.models_in(str(tmp_path)).items()) == [
+        ("cards", str(tmp_path / "cards")),
+        ("art", str(tmp_path / "art.tar")),
+        ("Broken", str(tmp_path / "Broken")),
+    ]
+    for name in ("cards.zip", "Logs", "Empty", "notes.txt"):
+        assert f"skipping {tmp_path / name}:" in caplog.text

@@ -9,7 +9,7 @@ from gpt2run.cloud.gpus.usage import CardUsage, Slice
 from gpt2run.cloud.market.market import HOURS_A_MONTH, Market
 from gpt2run.cloud.market.slices import profiles_of, stranded
 from gpt2run.console.tables import table
-from gpt2run.console.wording import paragraph
+from gpt2run.console.wording import counted, paragraph
 
 JSON_VERSION = 1
 Json = dict[str, Any]
@@ -39,6 +39,7 @@ def prices_json(market: Market, names: Sequence[str]) -> Json:
                 "memory_gb": card.memory_gb,
                 "machine": next((machine for _, machine in market.hosts(name)), None),
                 "cost_per_hour": price,
+                "price_region": market.card_region(name),
                 "ends": card.ends and str(card.ends),
                 "profiles": profiles,
             }
@@ -52,21 +53,24 @@ def prices_text(report: Json, market: Market) -> str:
 
     rows, notes = [], []
     for card in report["cards"]:
-        rows.append([card["title"], "whole", "1", "-", *costs(card["cost_per_hour"])])
+        rows.append(
+            [card["title"] + _mark(card, market), "whole", "1", "-", *costs(card["cost_per_hour"])]
+        )
         for each in card["profiles"]:
             compute, memory = each["stranded_compute_units"], each["stranded_memory_gb"]
             lost = " and ".join([f"{compute}g"] * bool(compute) + [f"{memory} GB"] * bool(memory))
             count = str(each["slices"])
             rows.append(["", each["profile"], count, lost or "-", *costs(each["cost_per_hour"])])
+        if _mark(card, market):
+            notes.insert(0, f"* is at {card['price_region']}'s price, in whole or in part.")
         if retirement := market.retirement(card["type"]):
             notes.append(f"The {card['title']} {retirement}.")
     header = ("Card", "Profile", "Slices", "Stranded", "$ an hour", "$ a month")
     basis = (
         "Prices are for one slice, with its share of what is stranded and of the card's machine."
     )
-    return (
-        f"{table(header, rows, left=2)}\n\n{paragraph(' '.join([basis, *notes, market.dates()]))}"
-    )
+    footer = paragraph(" ".join([basis, *dict.fromkeys(notes), market.dates()]))
+    return f"{table(header, rows, left=2)}\n\n{footer}"
 
 
 def usage_json(cards: Sequence[CardUsage], market: Market) -> Json:
@@ -81,6 +85,8 @@ def usage_json(cards: Sequence[CardUsage], market: Market) -> Json:
                 "type": card.type,
                 "power_w": card.power_w,
                 "cost_per_hour": card.cost_per_hour,
+                "price_region": market.card_region(card.type),
+                "skipped_readings": len(card.seen.skipped),
                 "slices": list(map(_slice_json, card.slices)),
             }
             for card in cards
@@ -93,6 +99,7 @@ def usage_json(cards: Sequence[CardUsage], market: Market) -> Json:
             {"namespace": name, **used._asdict()}
             for name, used in usage.by_namespace(cards).items()
         ],
+        "skipped_readings": sum(len(card.seen.skipped) for card in cards),
         "idle_cost_per_hour": usage.unheld_cost(cards, "idle"),
         "unattributed_cost_per_hour": usage.unheld_cost(cards, "unknown"),
         "cost_per_hour": usage.total(card.cost_per_hour for card in cards),
@@ -128,6 +135,8 @@ def usage_text(report: Json, market: Market) -> str:
             f"{card['host'] or card['uuid']} GPU {card['index']}: {card['name'] or 'unnamed'}, "
             f"{_shown(card['power_w'], '.0f')} W, $ an hour {_shown(card['cost_per_hour'], '.4f')}"
         )
+        if _mark(card, market):
+            title += f" at {card['price_region']}'s price"
         rows = [[s["profile"] or "whole", _held_by(s), *_figures(s)] for s in card["slices"]]
         parts.append(f"{paragraph(title)}\n{table(('Slice', 'Held by', *columns), rows, left=2)}")
     if report["pods"]:
@@ -142,8 +151,14 @@ def usage_text(report: Json, market: Market) -> str:
         f"There is no price for {name or 'an unnamed card'}: see --prices and --hardware."
         for name in dict.fromkeys(c["name"] for c in report["cards"] if c["cost_per_hour"] is None)
     ]
+    if skipped := report["skipped_readings"]:
+        notes.append(f"Skipped: {counted(skipped, 'reading')} with no number in range.")
     basis = "Usage is the share of time spent busy, at the moment of the scrape."
     return "\n\n".join([*parts, paragraph(" ".join([basis, *notes, market.dates()]))])
+
+
+def _mark(card: Json, market: Market) -> str:
+    return "" if card["price_region"] in (None, market.prices.region) else " *"
 
 
 def _held_by(each: Json) -> str:
@@ -151,7 +166,8 @@ def _held_by(each: Json) -> str:
     if not held:
         return "(idle)" if each["charges"][0]["state"] == "idle" else "(pod unknown)"
     free = len(each["charges"]) - len(held)
-    names = f"{len(held)} pods" if len(held) > 1 else f"{held[0]['namespace']}/{held[0]['pod']}"
+    pods = {f"{charge['namespace']}/{charge['pod']}" for charge in held}
+    names = f"{len(pods)} pods" if len(pods) > 1 else pods.pop()
     return f"{names}, {free} idle" if free else names
 
 

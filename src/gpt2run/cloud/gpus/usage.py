@@ -101,11 +101,11 @@ def _holders(device: Device, busy: Reading, clients: int | None, absent: bool) -
     if not device.pods:
         in_use = busy.total != 0 and not absent
         return ["unknown" if in_use else "idle"]
-    if clients and len(device.pods) > clients:
-        raise UserError(
-            f"--clients is {clients}, but {len(device.pods)} pods share a card or slice"
-        )
-    holders: list[Holder] = [*device.pods]
+    holders: list[Holder] = [pod for pod in device.pods for _ in device.seats.get(pod) or [""]]
+    if clients and len(holders) > clients:
+        several = f", and hold {len(holders)} seats" * (len(holders) > len(device.pods))
+        sharing = "1 pod has" if len(device.pods) == 1 else f"{len(device.pods)} pods share"
+        raise UserError(f"--clients is {clients}, but {sharing} a card or slice{several}")
     while len(holders) < (clients or 0):
         holders.append("idle")
     return holders

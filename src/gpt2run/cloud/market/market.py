@@ -49,6 +49,9 @@ class Market:
     hardware_origin: Origin
     spot: bool
     today: datetime.date
+    shipped_region: str = ""
+    # The dotted keys of the shipped prices that a file for another region leaves as they are.
+    borrowed: frozenset[str] = frozenset()
 
     def hosts(self, card: str) -> list[tuple[float, str]]:
         """The hourly price, with the card, and the name of each machine for it. Cheapest first."""
@@ -65,6 +68,18 @@ class Market:
     def card_hour(self, card: str) -> float | None:
         """A card cannot be rented alone, so its price is that of the cheapest machine with it."""
         return next((price for price, _ in self.hosts(card)), None)
+
+    def borrowed_for(self, machine: str, card: str) -> list[str]:
+        """Which of a node's prices are another region's."""
+        rate = "spot" if self.spot else "on_demand"
+        keys = (f"machines.{machine}.{rate}", f"cards.{card}.{rate}")
+        return [key for key in keys if key in self.borrowed]
+
+    def card_region(self, card: str | None) -> str | None:
+        """Where `card_hour` is from: the shipped region if any part of it is."""
+        if not card or not (hosts := self.hosts(card)):
+            return None
+        return self.shipped_region if self.borrowed_for(hosts[0][1], card) else self.prices.region
 
     def card_of(self, driver_name: str) -> str | None:
         """From a name such as `NVIDIA A100-SXM4-40GB`."""
@@ -100,13 +115,16 @@ class Market:
 
     def dates(self) -> str:
         spot = ", with spot nodes" if self.spot else ""
+        rest = f", which are {self.shipped_region}'s" if self.borrowed else ""
         return (
-            f"Prices in US dollars for {self.prices.region}{spot}, {self.prices_origin}. "
+            f"Prices in US dollars for {self.prices.region}{spot}, {self.prices_origin}{rest}. "
             f"Hardware {self.hardware_origin}."
         )
 
     def as_json(self) -> dict[str, Any]:
-        terms = {"currency": "USD", "region": self.prices.region, "spot": self.spot}
+        terms: dict[str, Any] = {"currency": "USD", "region": self.prices.region, "spot": self.spot}
+        if self.borrowed:
+            terms["fallback"] = {"region": self.shipped_region, "keys": sorted(self.borrowed)}
         return {"prices": terms | vars(self.prices_origin), "hardware": vars(self.hardware_origin)}
 
     def _rate(self, hourly: Hourly | None) -> float | None:
@@ -119,8 +137,13 @@ def load_market(
     spot: bool = False,
     today: datetime.date | None = None,
 ) -> Market:
-    prices, prices_origin = _load(Prices, "prices", prices_path)
-    hardware, hardware_origin = _load(HardwareTable, "hardware", hardware_path)
+    shipped, own = _read_both("prices", prices_path)
+    prices, prices_origin = _load(Prices, shipped, own, prices_path)
+    hardware, hardware_origin = _load(
+        HardwareTable, *_read_both("hardware", hardware_path), hardware_path
+    )
+    elsewhere = prices.region != shipped["region"]
+    borrowed = frozenset(_price_keys(shipped) - _price_keys(own) if elsewhere else ())
     named = [machine.card for machine in hardware.machines.values() if machine.card]
     attached = [name for name, card in hardware.cards.items() if card.attached]
     for path, kind, names, known in (
@@ -134,12 +157,30 @@ def load_market(
                 f"{', '.join(known)}, or describe it in a --hardware file."
             )
     day = today or datetime.date.today()
-    return Market(prices, hardware, prices_origin, hardware_origin, spot, day)
+    return Market(
+        prices, hardware, prices_origin, hardware_origin, spot, day, shipped["region"], borrowed
+    )
 
 
-def _load(kind: type[Tables], name: str, path: Path | None) -> tuple[Tables, Origin]:
+def _price_keys(table: dict[str, Any], above: str = "") -> set[str]:
+    keys: set[str] = set()
+    for key, value in table.items():
+        if isinstance(value, dict):
+            keys |= _price_keys(value, f"{above}{key}.")
+        elif above and key != "source":
+            keys.add(above + key)
+    return keys
+
+
+def _read_both(name: str, path: Path | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The shipped table, and the user's."""
     shipped = tomllib.loads((files("gpt2run.cloud.market") / "data" / f"{name}.toml").read_text())
-    own = _read_override(path, name) if path else {}
+    return shipped, _read_override(path, name) if path else {}
+
+
+def _load(
+    kind: type[Tables], shipped: dict[str, Any], own: dict[str, Any], path: Path | None
+) -> tuple[Tables, Origin]:
     fields = _merged(shipped, own)
     entries = (Hourly, Hourly) if kind is Prices else (Machine, CardSpec)
     # One at a time first, because msgspec's messages leave out a dictionary's keys.

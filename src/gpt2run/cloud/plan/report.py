@@ -71,9 +71,22 @@ def _expected(quote: Quote) -> list[str]:
         span(*quote.node_tokens_per_s),
         span(*quote.p95),
         span(*quote.offer.cold_start_s),
-        span(*quote.month, dollars=True),
+        span(*quote.month, dollars=True) + "*" * bool(_borrowed(quote)),
         span(*quote.million_tokens, dollars=True),
     ]
+
+
+def _borrowed(quote: Quote) -> list[str]:
+    """The keys of the prices in its cost that are another region's."""
+    offer, market, gpu = quote.offer, quote.market, quote.offer.service.gpu
+    if offer.billing == "node":
+        keys = market.borrowed_for(offer.machine, gpu.type if gpu else "")
+        keys += ["gke.cluster_hour", "gke.system_pool_hour"]
+    else:
+        keys = [f"cloud_run.{offer.billing}_{unit}" for unit in ("vcpu_s", "gib_s")]
+        keys += ["cloud_run.million_requests"] * (offer.billing == "request")
+        keys += ["cloud_run.l4_s"] * bool(gpu)
+    return [key for key in keys if key in market.borrowed]
 
 
 def _verdict(plan: Plan) -> str:
@@ -153,6 +166,11 @@ def notes(plan: Plan) -> list[str]:
             found.append(f"{each.files} has no batch in it; measure with --concurrency 1,4,16.")
     for quote in plan.ranked:
         offer, quota = quote.offer, market.hardware.cloud_run.l4_quota
+        if keys := _borrowed(quote):
+            found.append(
+                f"The cost of {offer.kind} uses {market.shipped_region}'s {_listed(keys)}, which "
+                f"the file for {market.prices.region} lacks."
+            )
         if offer.billing == "request":
             found.append(
                 "Billed by request, a flood of requests has no ceiling. --billing instance has "
@@ -209,6 +227,7 @@ def _option(plan: Plan, rank: int, quote: Quote) -> dict[str, Any]:
         "concurrency": service.max_batch,
         "precision": offer.precision,
         "speed_source": offer.speeds.source,
+        "fallback_prices": _borrowed(quote),
         "nodes": marked((quote.fewest_nodes, quote.nodes)),
         "node_tokens_per_s": marked(quote.node_tokens_per_s),
         "p95_s": marked(quote.p95),

@@ -1,0 +1,32 @@
+import sys
+
+import pytest
+
+from gpt2run.host.decoding import NotText, decode_text
+from tests.support.reference import run_python
+
+TEXT = "It’s late at the café.\n“Yes,” she said.\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_the_encodings_and_line_ends_that_editors_save(encoding, end):
+    assert decode_text(TEXT.replace("\n", end).encode(encoding)) == TEXT
+
+
+@pytest.mark.parametrize("text", ["", "# coding: cp1252\ncafé", "Ġ t\nâĢ Ļ\nÃĥ ÃĤ\n" * 99, "😀|~^"])
+def test_utf8_is_never_taken_for_something_else(text):
+    assert decode_text(text.encode()) == text
+
+
+@pytest.mark.parametrize(
+    "data", [TEXT.encode() + b"\xe9", b"\x89PNG\0\0", "abc".encode("utf-16-le")]
+)
+def test_what_is_no_text_is_refused(data):
+    with pytest.raises(NotText, match="save it as UTF-8"):
+        decode_text(data)
+
+
+def test_a_start_that_reads_no_text_does_not_import_the_library():
+    script = "import sys, gpt2run.cli, gpt2run.web.app; print('charset_normalizer' in sys.modules)"
+    assert run_python(sys.executable, script).strip() == "False"
