@@ -1,6 +1,8 @@
 import sys
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from gpt2run.host.decoding import NotText, decode_text
 from tests.support.reference import run_python
@@ -15,7 +17,7 @@ def test_the_encodings_and_line_ends_that_editors_save(encoding, end):
 
 
 @pytest.mark.parametrize("text", ["", "# coding: cp1252\ncafé", "Ġ t\nâĢ Ļ\nÃĥ ÃĤ\n" * 99, "😀|~^"])
-def test_utf8_is_never_taken_for_something_else(text):
+def test_odd_utf8_is_never_taken_for_something_else(text):
     assert decode_text(text.encode()) == text
 
 
@@ -30,3 +32,12 @@ def test_what_is_no_text_is_refused(data):
 def test_a_start_that_reads_no_text_does_not_import_the_library():
     script = "import sys, gpt2run.cli, gpt2run.web.app; print('charset_normalizer' in sys.modules)"
     assert run_python(sys.executable, script).strip() == "False"
+
+
+@settings(max_examples=300)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+@example("歌付嫉惩歌付嫉惩")
+def test_any_unicode_text_comes_back_exactly(value):
+    text = f'# The name of a card\nlabel = "{value}"\n'
+    assert decode_text(text.encode()) == decode_text(text.encode("utf-16")) == text
+    assert decode_text(value.encode()) == value

@@ -65,6 +65,16 @@ def test_a_mistake_in_the_file_is_named(text, message, tmp_path):
         read_template(tmp_path / "t.toml")
 
 
+@given(
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\n\n", " \n"]),
+)
+def test_a_template_saved_another_way_reads_the_same(tmp_path_factory, encoding, end):
+    clean, path = EXAMPLES / "trading-cards.toml", tmp_path_factory.getbasetemp() / "saved.toml"
+    path.write_bytes(f"# The café’s cards\n{clean.read_text()}".replace("\n", end).encode(encoding))
+    assert read_template(path) == read_template(clean)
+
+
 @pytest.mark.parametrize("name", ["cards.toml", "cards.TOML", "cards.toml.txt", "cards.toml.toml"])
 def test_a_folders_template_is_found_as_windows_names_it(name, tmp_path):
     for each in (name, "cards.toml.bak"):

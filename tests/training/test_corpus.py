@@ -42,6 +42,7 @@ def test_text_in_any_usual_encoding(data, tmp_path):
         ('Log\nid,verse\n1,"a, b"\nid,verse\n2,c\n', "verse"),
         ("\n\ntext\na, b\nc\n", None),
         ("# From the harbour\ntext\na, b\nc\n", None),
+        ("```csv\ntext\na, b\nc\n```\n", None),
         ("verse\n\na, b\n\nc\n", None),
     ],
 )

@@ -58,7 +58,7 @@ def read_corpus(path: Path, column: str | None = None) -> Corpus:
             encoded += [(file, chunk) for chunk in _read_encoded(file)]
         elif _is_table(file):
             table = read_table(file, _read_text(file), [column] if column else [])
-            cells = [cell for cell in table.column(column) if cell.strip()]
+            cells = [cell for cell in table.column(column) if cell.strip()] if table.rows else []
             if name := column or "".join(table.names):
                 log.info("%s: the texts are below the header %s", file, excerpt(name))
             texts += cells

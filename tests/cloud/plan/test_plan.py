@@ -150,11 +150,11 @@ def test_a_broken_checkpoint_names_its_cause(checkpoint, tmp_path):
     assert "whole tar" in refusal("plan --rps 1 --model", tmp_path / "cut.tar")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_prices_are_overridden_and_dated(tmp_path, encoding):
     path = tmp_path / "prices.toml"
     text = 'date = 2027-01-02\r\nregion = "europe-west4"\r\n[cloud_run]\r\nl4_s = "0"\r\n'
-    path.write_bytes(text.encode(encoding))
+    path.write_bytes(f"# Not in €\r\n\r\n{text}".encode(encoding))
     found = report(L4, "--prices", path)
     assert found["options"][0]["cost_per_month"]["high"] == pytest.approx(0.3744 * 730)
     assert (found["prices"]["date"], found["prices"]["override_date"]) == (

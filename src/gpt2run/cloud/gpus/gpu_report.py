@@ -51,7 +51,7 @@ def prices_text(report: Json, market: Market) -> str:
     def costs(hour: float | None) -> list[str]:
         return [_shown(hour, ".4f"), _shown(hour and hour * HOURS_A_MONTH, ",.2f")]
 
-    rows, notes = [], []
+    rows, notes = [], list[str]()
     for card in report["cards"]:
         rows.append(
             [card["title"] + _mark(card, market), "whole", "1", "-", *costs(card["cost_per_hour"])]
