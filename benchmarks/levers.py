@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 import msgspec
-from gpt2run.loadtest.prompts import natural_prompts
 
 from benchmarks.bundles import stock_bundle
 from benchmarks.harness import closed_loop, markdown_table, ratio, stock_tokenizer
 from benchmarks.launcher import BUILD, Server
+from gpt2run.loadtest.prompts import natural_prompts
 from gpt2run.models.bundle.reader import read_manifest
 from gpt2run.models.bundle.writer import write_manifest
 

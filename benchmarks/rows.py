@@ -4,9 +4,8 @@ import itertools
 import zlib
 from dataclasses import dataclass, replace
 
-from gpt2run.loadtest.prompts import natural_prompts
-
 from benchmarks.peers.work import Work
+from gpt2run.loadtest.prompts import natural_prompts
 from gpt2run.text.tokenizer import Tokenizer
 
 MOST_KL = 0.005

@@ -5,7 +5,7 @@ set -eu
 cd /opt/venv/lib/python*/site-packages
 
 # For training, or for parts of TensorFlow that are never imported here.
-pip uninstall --quiet --yes gpt-2-simple toposort regex keras namex optree h5py grpcio libclang \
+pip uninstall --quiet --yes gpt-2-simple toposort keras namex optree h5py grpcio libclang \
   wheel setuptools pip
 # The headers were needed only to compile the kernels.
 rm -rf tensorflow/include tensorflow/xla_aot_runtime_src

@@ -152,13 +152,13 @@ def _prepare(
     sources: tuple[str, ...], choices: "Choices", gcloud: "Gcloud", folder: Path, offline: bool
 ) -> "Rollout":
     """All that can be refused without converting a model is refused first."""
+    from gpt2run.client.fields import RESERVED_FIELDS
     from gpt2run.client.served_models import ServedModels
     from gpt2run.cloud.deploy.folder import write_folder
     from gpt2run.cloud.deploy.live import LiveService
     from gpt2run.cloud.deploy.rollout import Rollout
     from gpt2run.cloud.market.market import load_market
     from gpt2run.models.sources.resolve import named_sources
-    from gpt2run.web.app import RESERVED_FIELDS
 
     named, models = named_sources(sources), ServedModels(choices.settings.template, RESERVED_FIELDS)
     models.require_templates_used(named)

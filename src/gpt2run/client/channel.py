@@ -104,8 +104,9 @@ class Channel:
         self._inbox += self._unframer.feed(data)
 
 
-def connect() -> Channel:
-    path = os.environ.get(SOCKET_VARIABLE)
+def connect(address: str | None = None) -> Channel:
+    """To the runner at that socket's path, or else to the one that gunicorn's master started."""
+    path = address or os.environ.get(SOCKET_VARIABLE)
     if not path:
         raise RunnerGone(
             "no model is loaded: run `gpt2run serve`, or give gunicorn "
@@ -120,8 +121,13 @@ def connect() -> Channel:
     return Channel(connection)
 
 
-def ask(question: Message, answer: type[M], timeout_s: float = ANSWER_TIMEOUT_S) -> M:
-    with connect() as channel:
+def ask(
+    question: Message,
+    answer: type[M],
+    timeout_s: float = ANSWER_TIMEOUT_S,
+    address: str | None = None,
+) -> M:
+    with connect(address) as channel:
         channel.send(question)
         return channel.expect(answer, timeout_s)
 

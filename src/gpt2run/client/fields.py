@@ -4,7 +4,7 @@ import math
 import reprlib
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -81,10 +81,49 @@ class Fields(BaseModel):
             raise ApiError(f"{name}: {rule[0].lower()}{rule[1:]}; got {got}", name) from None
 
 
+F = TypeVar("F", bound=Fields)
+
+
 class ModelFields(Fields):
     model: Annotated[str, Field(max_length=256), IS_TEXT] = Field(
         "", description="One of /v1/models. A server with one model answers to any name."
     )
+
+
+# What a template may not name a field of its own. This never grows, or a template that was valid
+# would stop being so: under a template that has a field of a later name, that field wins.
+RESERVED_FIELDS = frozenset(
+    [
+        "best_of",
+        "deadline_ms",
+        "echo",
+        "frequency_penalty",
+        "ignore_eos",
+        "include_prefix",
+        "length",
+        "logit_bias",
+        "logprobs",
+        "max_tokens",
+        "min_p",
+        "min_tokens",
+        "model",
+        "n",
+        "nsamples",
+        "presence_penalty",
+        "prompt",
+        "repetition_penalty",
+        "seed",
+        "stop",
+        "stream",
+        "stream_options",
+        "suffix",
+        "temperature",
+        "top_k",
+        "top_p",
+        "truncate",
+        "user",
+    ]
+)
 
 
 class GenerationFields(ModelFields):
@@ -103,6 +142,12 @@ class GenerationFields(ModelFields):
     )
 
 
+def parse_under(template: Template | None, kind: type[F], fields: Mapping[str, Any]) -> F:
+    """The request's own fields, which are those that the template does not take."""
+    taken = template.fields.keys() - {"prefix"} if template else ()
+    return kind.parse({name: value for name, value in fields.items() if name not in taken})
+
+
 def fill_template(template: Template, prefix: str, fields: Mapping[str, Any]) -> tuple[str, str]:
     """The prompt, and what the reply starts with."""
     values = {"prefix": prefix}
@@ -114,7 +159,7 @@ def fill_template(template: Template, prefix: str, fields: Mapping[str, Any]) ->
         except ApiError as error:
             raise ApiError(name + str(error).removeprefix("value"), name) from None
     try:
-        return template.fill(values)
+        return (filled := template.fill(values)).prompt, filled.opening
     except FieldError as error:
         raise ApiError(str(error), error.name) from None
 

@@ -58,6 +58,7 @@ class Piece:
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
     finish: str | None = None
+    fields: dict[str, str] | None = None  # the pattern's groups, once the whole text has matched
 
     def extend(self, later: "Piece") -> None:
         self.text += later.text
@@ -65,7 +66,7 @@ class Piece:
         self.offsets += later.offsets
         self.scores += later.scores
         self.prompt_scores += later.prompt_scores
-        self.finish = later.finish
+        self.finish, self.fields = later.finish, later.fields
 
 
 class Generation:
@@ -79,7 +80,7 @@ class Generation:
         self._open = {
             index: Continuation(order.stops, order.cuts) for index in range(order.job.size)
         }
-        self._channel = connect()
+        self._channel = connect(order.model.address)
         try:
             # Stop strings are found here, so the tokens must come as they are made.
             job = structs.replace(order.job, incremental=True) if order.stops else order.job

@@ -28,6 +28,7 @@ class ServedModel:
     tokenizer: Tokenizer
     template: Template | None
     max_length: int | None = None
+    address: str | None = None  # of its runner
 
     def shared_tokens(self, prompts: list[list[int]]) -> int:
         """How many first tokens of each of these are the template's own text."""
@@ -55,9 +56,13 @@ class ServedModels:
     """
 
     def __init__(
-        self, template: Path | None, reserved_fields: frozenset[str], max_length: int | None = None
+        self,
+        template: Path | None,
+        reserved_fields: frozenset[str],
+        max_length: int | None = None,
+        address: str | None = None,
     ) -> None:
-        self._max_length = max_length
+        self._max_length, self._address = max_length, address
         self._described: dict[str, tuple[ModelCard, str]] = {}
         self._tokenizers: dict[str, Tokenizer] = {}  # by key, least recently used first
         files = template_files(template)
@@ -69,7 +74,7 @@ class ServedModels:
                 )
 
     def names(self) -> list[str]:
-        return ask(wire.ListModels(), wire.ModelNames).names
+        return ask(wire.ListModels(), wire.ModelNames, address=self._address).names
 
     def template(self, name: str) -> Template | None:
         return self._templates.get(name) or self._templates.get(None)
@@ -87,7 +92,7 @@ class ServedModels:
         card, key = self._described.get(name, (None, ""))
         tokenizer = tokenizers.get(key)
         if card is None or tokenizer is None:
-            with connect() as channel:
+            with connect(self._address) as channel:
                 channel.send(wire.Describe(name, list(tokenizers), deadline_s))
                 found = channel.expect(wire.Description, None, client)
             card, key = found.card, found.vocabulary_key
@@ -98,7 +103,9 @@ class ServedModels:
                 self._described = {}
             self._described[name] = card, key
         self._keep(key, tokenizer)
-        return ServedModel(card, tokenizer, self.template(card.name), self._max_length)
+        return ServedModel(
+            card, tokenizer, self.template(card.name), self._max_length, self._address
+        )
 
     def learn_vocabulary(self, key: str, vocabulary_json: bytes) -> Tokenizer:
         tokenizer = Tokenizer(msgspec.json.decode(vocabulary_json, type=Vocabulary))

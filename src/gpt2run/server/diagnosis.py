@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from gpt2run.backend.native.build import NativeUnavailable, load_kernels
+from gpt2run.client.fields import RESERVED_FIELDS
 from gpt2run.client.served_models import ServedModels
 from gpt2run.console.wording import counted, size_text
 from gpt2run.engine.types import KV_BLOCK
@@ -14,7 +15,6 @@ from gpt2run.host.nvidia import CUDA_MAJOR
 from gpt2run.models.memory import MemoryBudget
 from gpt2run.runner.catalogue import Catalogue
 from gpt2run.settings import Settings
-from gpt2run.web.app import RESERVED_FIELDS
 
 OLDEST_CAPABILITY = (6, 0)  # that TensorFlow's wheels hold code for
 

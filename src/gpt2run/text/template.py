@@ -1,12 +1,14 @@
 """A prompt format: a hidden prefix with named fields, and what is cut from the reply."""
 
 import difflib
+import itertools
+import os
 import re
 import string
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,9 +16,38 @@ from msgspec import Meta, Struct
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
+from gpt2run.text.bans import ban_list
+from gpt2run.text.chat import Chat
 
 Marker = Annotated[str, Meta(min_length=1, max_length=256)]
 _FILE_NAME = re.compile(r"(.+?)(\.toml)+(\.txt)?", re.IGNORECASE)  # Notepad adds the .txt
+
+
+# In a model's folder or bundle.
+TEMPLATE_FILE, BANNED_FILE = "template.toml", "banned.txt"
+SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**20),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "no_repeat_ngram_size": (0, 64),
+}
+
+
+class Filled(NamedTuple):
+    """The prompt is `head + prefix + tail`. Only the prefix may ever be dropped from the context."""
+
+    head: str
+    prefix: str
+    tail: str
+    opening: str  # what the reply starts with
+
+    @property
+    def prompt(self) -> str:
+        return self.head + self.prefix + self.tail
 
 
 class FieldError(ValueError):
@@ -59,6 +90,22 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         return value
 
 
+class Bounds(Struct, frozen=True, forbid_unknown_fields=True):
+    """A sampling field that callers may set, within limits."""
+
+    default: float
+    min: float | None = None
+    max: float | None = None
+
+
+class Page(Struct, frozen=True, forbid_unknown_fields=True):
+    """The words on the visitors' page."""
+
+    title: str = ""
+    description: str = ""
+    button: str = ""
+
+
 class Template(Struct, frozen=True, forbid_unknown_fields=True):
     prompt: str = "{prefix}"  # what the model sees
     reply: str = "{prefix}"  # what the reply starts with in its place
@@ -66,6 +113,13 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True):
     cut: list[Marker] = []  # removed from the generated text
     length: Annotated[int, Meta(ge=1)] | None = None  # the default, and the most
     fields: dict[str, Rule] = {}
+    pattern: str | None = None  # for the new text; its named groups come back as `fields`
+    banned: list[str] = []  # in the file, a list or the name of a file with one a line
+    max_copied_words: Annotated[int, Meta(ge=2)] | None = None
+    novel: list[str] = []  # the pattern's groups whose values no training row may have
+    sampling: dict[str, float | Bounds] | None = None
+    chat: Chat | None = None
+    page: Page | None = None
 
     def __post_init__(self) -> None:
         used = _placeholders(self.prompt) | _placeholders(self.reply)
@@ -73,17 +127,61 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"the field {min(unused)} is in neither `prompt` nor `reply`")
         if undeclared := used - self.fields.keys() - {"prefix"}:
             raise ValueError(f"{{{min(undeclared)}}} needs a table [fields.{min(undeclared)}]")
+        if unknown := set(self.novel) - set(self.groups):
+            raise ValueError(f"`novel` names {min(unknown)}, which is no group of `pattern`")
+        for name, rule in (self.sampling or {}).items():
+            if name not in SAMPLING_RANGES:
+                raise ValueError(f"[sampling] has no {name}; it has {', '.join(SAMPLING_RANGES)}")
+            values = (rule.min, rule.default, rule.max) if isinstance(rule, Bounds) else (rule,)
+            least, most = SAMPLING_RANGES[name]
+            given = [least, *(value for value in values if value is not None), most]
+            if not all(a <= b for a, b in itertools.pairwise(given)):
+                raise ValueError(
+                    f"[sampling] {name} goes from {least} to {most}, with min <= default <= max"
+                )
+        ban_list(tuple(self.banned))
 
     @property
     def takes_prefix(self) -> bool:
         return "prefix" in _placeholders(self.prompt)
 
-    def fill(self, given: Mapping[str, str]) -> tuple[str, str]:
-        """The prompt and the reply's opening. A value is put in once, and never read again."""
+    @property
+    def groups(self) -> list[str]:
+        return re.findall(r"(?<!\\)\(\?P?<(\w+)>", self.pattern or "")
+
+    @property
+    def own_text(self) -> list[str]:
+        """The prompt's fixed parts, and the markers."""
+        parts = [text for text, *_ in string.Formatter().parse(self.prompt)]
+        return [text for text in (*parts, self.end, *self.cut) if text]
+
+    def fill(self, given: Mapping[str, str]) -> Filled:
+        """A value is put in once, and never read again."""
         rules = {"prefix": Rule()} | self.fields
         values = {name: rule.accept(name, given.get(name, "")) for name, rule in rules.items()}
-        opening = values if self.takes_prefix else values | {"prefix": ""}
-        return self.prompt.format_map(values), self.reply.format_map(opening)
+        if not self.takes_prefix:
+            values["prefix"] = ""
+        for name, value in values.items():
+            if value != rules[name].default and value not in rules[name].allowed:
+                self._require_harmless(name, value)
+        head, is_head, rest = "", True, ""
+        for text, name, *_ in string.Formatter().parse(self.prompt):
+            if is_head and name == "prefix":
+                head, is_head = head + text, False
+            elif is_head:
+                head += text + values.get(name or "", "")
+            else:
+                rest += text + values.get(name or "", "")
+        return Filled(head, values["prefix"], rest, self.reply.format_map(values))
+
+    def _require_harmless(self, name: str, value: str) -> None:
+        """A marker in a value would forge the hidden prompt, and a value is shown in the reply."""
+        special = re.findall(r"<\|\w+\|>", "".join(self.own_text))
+        for marker in filter(None, (self.end, *self.cut, *special)):
+            if marker in value and (marker.strip() or marker in self.prompt):
+                raise FieldError(name, f"may not contain {excerpt(marker)}")
+        if self.banned and ban_list(tuple(self.banned)).first_in(value) is not None:
+            raise FieldError(name, "holds a word that is not allowed here")
 
 
 def template_files(path: Path | None) -> dict[str | None, Path]:
@@ -120,17 +218,51 @@ def _is_misnamed_template(file: Path) -> bool:
 
 
 def read_template(path: Path) -> Template:
+    return parse_template(path.name, lambda name: (path.parent / name).read_bytes(), path)
+
+
+def files_of_template(path: Path) -> dict[str, bytes]:
+    """A valid template as it travels in a bundle: as TEMPLATE_FILE, with the file that it names."""
+    files: dict[str, bytes] = {}
+
+    def read(name: str) -> bytes:
+        data = files[TEMPLATE_FILE if not files else BANNED_FILE] = (
+            path.parent / name
+        ).read_bytes()
+        return data
+
+    parse_template(path.name, read, path)
+    return files
+
+
+def bundled_template(files: Mapping[str, bytes], model: str) -> Template:
+    """The other way round."""
+    names = iter((TEMPLATE_FILE, BANNED_FILE))
+    return parse_template("", lambda _: files.get(next(names), b""), f"of {model}")
+
+
+def parse_template(file_name: str, read: Callable[[str], bytes], path: object) -> Template:
+    """`read` is asked for the template, and then for any file that it names."""
     try:
-        text = decode_text(path.read_bytes())
+        text = decode_text(read(file_name))
         if not (values := tomllib.loads(text)):  # which would serve the model without its rules
             raise ValueError("it is empty")
+        if isinstance(banned := values.get("banned"), str):
+            lines = map(str.strip, decode_text(read(os.path.expanduser(banned))).splitlines())
+            values["banned"] = [line for line in lines if line and not line.startswith("# ")]
+            if not values["banned"]:
+                raise ValueError(f"{banned} holds no words")
+        _require_known(values.get("page"), Page, " in [page]")
+        _require_known(values.get("chat"), Chat, " in [chat]")
         _require_known(values, Template, "")
         rules = values.get("fields")
         for name, rule in rules.items() if isinstance(rules, dict) else ():
             _require_known(rule, Rule, f" in [fields.{name}]")
         return msgspec.convert(values, Template)
     except OSError as error:
-        raise UserError(f"cannot read the template {path}: {error.strerror}") from None
+        raise UserError(
+            f"cannot read the template {path}: {error.strerror}: {error.filename}"
+        ) from None
     except NotText as error:
         raise UserError(f"the template {path}: expected TOML, found {error}") from None
     except tomllib.TOMLDecodeError as error:

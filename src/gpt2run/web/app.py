@@ -10,6 +10,7 @@ from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from gpt2run.client import request
+from gpt2run.client.fields import RESERVED_FIELDS
 from gpt2run.client.request import GenerateRequest
 from gpt2run.client.served_models import ServedModels
 from gpt2run.settings import Settings
@@ -21,11 +22,6 @@ from gpt2run.web.routes.dialect import Api
 from gpt2run.web.routes.models import list_models, one_model
 from gpt2run.web.routes.openai import CompletionExchange, refuse_chat
 from gpt2run.web.routes.openai_request import CompletionRequest
-
-# What a template may not name a field of its own.
-RESERVED_FIELDS = frozenset({*GenerateRequest.model_fields, *CompletionRequest.model_fields}) - {
-    "prefix"
-}
 
 
 def build_app(settings: Settings) -> Flask:

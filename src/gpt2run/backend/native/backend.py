@@ -42,8 +42,8 @@ class NativeBackend(SessionBackend):
 
     def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], "Floats | None"]:
         fetches = [self._tokens, self._logits] if with_logits else [self._tokens]
-        tables = [*zip(batch[:5], COLUMNS, strict=True), (array("i", [batch.screened]), 1)]
-        results = self._session.run(tables, fetches)
+        tables = list(zip(batch[:5], COLUMNS, strict=True))
+        results = self._session.run([*tables, (array("i", [batch.screened]), 1)], fetches)
         tokens = array("i", results[0]).tolist()
         if not with_logits:
             return tokens, None
