@@ -24,6 +24,12 @@ class Submit(Message):
     job: Job
 
 
+class Vet(Message):
+    """Declined if this job's constraints cannot be met. It is not run."""
+
+    job: Job
+
+
 class Knock(Message):
     """Declined if every request of this client would be."""
 
@@ -61,6 +67,7 @@ class Description(Message):
     card: ModelCard
     vocabulary_key: str
     vocabulary_json: bytes | None  # unless the worker knows it
+    template_files: dict[str, bytes]  # from its bundle
 
 
 class ListModels(Message):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2run.engine.types import Job, Refused, Sampling
-from tests.support.fakes import Rig, SumBackend, sums
+from tests.support.fakes import Rig, SumBackend, card_of, sums
 
 prompts = st.lists(st.integers(0, 900), min_size=1, max_size=30)
 jobs = st.builds(
@@ -152,3 +152,26 @@ def test_a_drain_ends_running_and_waiting_jobs_with_what_they_have():
     rig.run()
     assert (rig.tokens(running), rig.tokens(waiting)) == (sums([1], 3), [])
     assert rig.finish(running) == rig.finish(waiting) == "shutdown"
+
+
+def test_any_of_a_models_end_tokens_stops_it():
+    rig = Rig()
+    card = card_of(rig.backend, more_end_ids=(8, 4))
+    group = rig.engine.submit(Job([[1]], 9, stop_at_end_token=True), card)
+    assert rig.run().tokens(group) == [1, 2, 4]
+
+
+@given(st.integers(1, 20), st.integers(0, 10), st.integers(1, 90), st.booleans())
+def test_a_context_shift_keeps_the_pinned_start_and_is_forecast(prompt, pinned, length, cached):
+    backend = SumBackend()
+    backend.n_ctx, pinned = 20, min(pinned, prompt)
+    rig = Rig(backend, features=["prefix_cache", "speculation"] * cached)
+    context, expected, started_at = list(range(1, prompt + 1)), [], rig.clock.now
+    group = rig.submit(Job([context.copy()], length, pinned=pinned))
+    for _ in range(length):
+        if len(context) > 20:
+            context = context[:pinned] + context[-((20 - pinned) // 2) :]
+        context.append(sum(context) % 997)
+        expected.append(context[-1])
+    assert rig.run().tokens(group) == expected
+    assert cached or group.alone_s == pytest.approx(rig.clock.now - started_at, rel=0.05)

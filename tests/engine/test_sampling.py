@@ -51,3 +51,10 @@ def test_a_plain_request_has_no_nudges():
     adjustments = LogitAdjustments(Sampling(), [1, 2])
     adjustments.count(3)
     assert not adjustments.table
+
+
+def test_no_penalty_touches_a_templates_own_tokens():
+    sampling = Sampling(repetition_penalty=2, frequency_penalty=1, spared=[5])
+    adjustments = LogitAdjustments(sampling, [5, 6])
+    adjustments.count(5)
+    assert sorted(zip(*[iter(adjustments.table)] * 3, strict=True)) == [(5, 1, 0), (6, 2, 0)]

@@ -35,4 +35,19 @@ def test_a_last_character_that_is_cut_off_is_dropped():
 def test_what_is_cut_never_shows_however_it_arrives(text, cut, stop):
     continuation = Continuation([stop], [cut])
     said = "".join(continuation.add(bytes([byte])) for byte in text.encode())
-    assert said + continuation.finish() == text.partition(stop)[0].replace(cut, "")
+    shown, whole = said + continuation.finish(), text.partition(stop)[0].replace(cut, "")
+    lost = whole.removeprefix(shown)  # a text that breaks off inside a cut string shows none of it
+    assert whole.startswith(shown) and cut.startswith(lost) and not (lost and stop in text)
+
+
+def test_no_part_of_a_marker_shows_but_the_start_of_a_callers_stop_does():
+    for text, shown in ((b"69<|end", "69"), (b"69 TH", "69 TH")):
+        continuation = Continuation(["<|endoftext|>", "THE END"], markers=["<|endoftext|>"])
+        assert continuation.add(text) + continuation.finish() == shown
+
+
+@given(st.text("abc"), st.lists(st.text("abc", min_size=1, max_size=4), min_size=2, max_size=3))
+def test_cut_strings_that_overlap_do_not_depend_on_where_tokens_end(text, cuts):
+    whole, bytewise = Continuation(cuts=cuts), Continuation(cuts=cuts)
+    said = "".join(bytewise.add(letter.encode()) for letter in text)
+    assert said + bytewise.finish() == whole.add(text.encode()) + whole.finish()

@@ -12,12 +12,13 @@ EXAMPLES = ROOT / "examples" / "templates"
 @given(st.text(min_size=1) | st.sampled_from(["{prefix}", "{a.__class__}", "{{", "%s$a"]))
 def test_a_value_is_never_expanded(value):
     template = Template("{{{a}|{prefix}", fields={"a": Rule()})
-    assert template.fill({"a": value, "prefix": value}) == (f"{{{value}|{value}", value)
+    filled = template.fill({"a": value, "prefix": value})
+    assert (filled.prompt, filled.opening) == (f"{{{value}|{value}", value)
 
 
 def test_defaults_and_allowed_values_are_spelt_as_in_the_file():
     cards = read_template(EXAMPLES / "trading-cards.toml")
-    assert cards.fill({"name": "Imp"})[1] == "Imp (Creature):"
+    assert cards.fill({"name": "Imp"}).opening == "Imp (Creature):"
     assert (
         cards.fill({"name": "Imp", "type": " land"})[0]
         == "<|startoftext|>[name] Imp [type] Land [text]"

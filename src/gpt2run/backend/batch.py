@@ -15,21 +15,22 @@ class Batch(NamedTuple):
     logit_rows: "array[int]"  # the rows that need logits
     draws: "array[float]"  # (logit row, temperature, top_k, top_p, min_p, uniform)
     adjustments: "array[float]"  # (draw, token, repetition penalty, addend)
+    masks: "array[int]"  # (draw, then a bit for each token that it may pick)
     screened: int = 0  # the last logit rows, which need only their likeliest tokens' logits
 
 
-COLUMNS = (1, 3, 1, 6, 4)  # of those tables
+COLUMNS = (1, 3, 1, 6, 4)  # of the first five tables
 MOST_SCREENED_TOP_K = 64
 
 
 def _screens(span: Span, draw: Draw) -> bool:
     """Only a row's own request decides, or a neighbour could change its token."""
     narrow = not draw.temperature or 0 < draw.top_k <= MOST_SCREENED_TOP_K
-    return narrow and not draw.adjustments and span.top_logprobs is None
+    return narrow and not (draw.adjustments or draw.mask) and span.top_logprobs is None
 
 
 def pack(spans: list[Span], screen: bool = False) -> Batch:
-    batch = Batch(array("i"), array("i"), array("i"), array("d"), array("d"))
+    batch = Batch(array("i"), array("i"), array("i"), array("d"), array("d"), array("i"))
     tokens, logit_rows, draws = batch.tokens, batch.logit_rows, 0
     screened: list[tuple[int, int]] = []  # a draw and its row
     for span in spans:
@@ -47,6 +48,9 @@ def pack(spans: list[Span], screen: bool = False) -> Batch:
                 for column in range(3):
                     numbered[column + 1 :: 4] = table[column::3]
                 batch.adjustments.extend(numbered)
+            if draw.mask:
+                batch.masks.append(draws)
+                batch.masks.frombytes(draw.mask)
             draws += 1
     for number, row in screened:
         batch.draws[number * COLUMNS[3]] = len(logit_rows)

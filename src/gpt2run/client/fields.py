@@ -9,12 +9,15 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gpt2run.client.errors import ApiError
-from gpt2run.text.template import FieldError, Template
+from gpt2run.text.template import FieldError, Filled, Template
 
 # Tokenizing blocks a worker, and this much takes about ten milliseconds at worst.
 MOST_PROMPT_CHARACTERS = 100_000
 MOST_STOP_CHARACTERS = 256
 MOST_SAMPLES = 128
+MOST_STOPS = 32
+MOST_BAD_WORDS = 2000
+MOST_REGEX_CHARACTERS = 4096
 
 _brief = reprlib.Repr()
 _brief.maxlevel, _brief.maxstring, _brief.maxlist = 2, 60, 4
@@ -56,12 +59,16 @@ Share = Annotated[float, Field(ge=0, le=1), IS_NUMBER]
 Samples = Annotated[int, Field(ge=1, le=MOST_SAMPLES), IS_NUMBER]
 Prompt = Annotated[str, Field(max_length=MOST_PROMPT_CHARACTERS), IS_TEXT]
 StopString = Annotated[str, Field(max_length=MOST_STOP_CHARACTERS), IS_TEXT]
+IS_LIST = BeforeValidator(
+    lambda value: [value] if isinstance(value, str) else value,
+    json_schema_input_type=StopString | list[StopString],
+)
 
 
 class Fields(BaseModel):
     """Unknown fields are ignored, and null or an empty string means the default."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -93,44 +100,23 @@ class ModelFields(Fields):
 # What a template may not name a field of its own. This never grows, or a template that was valid
 # would stop being so: under a template that has a field of a later name, that field wins.
 RESERVED_FIELDS = frozenset(
-    [
-        "best_of",
-        "deadline_ms",
-        "echo",
-        "frequency_penalty",
-        "ignore_eos",
-        "include_prefix",
-        "length",
-        "logit_bias",
-        "logprobs",
-        "max_tokens",
-        "min_p",
-        "min_tokens",
-        "model",
-        "n",
-        "nsamples",
-        "presence_penalty",
-        "prompt",
-        "repetition_penalty",
-        "seed",
-        "stop",
-        "stream",
-        "stream_options",
-        "suffix",
-        "temperature",
-        "top_k",
-        "top_p",
-        "truncate",
-        "user",
-    ]
+    (
+        *("best_of", "deadline_ms", "echo", "frequency_penalty", "ignore_eos", "include_prefix"),
+        *("length", "logit_bias", "logprobs", "max_tokens", "min_p", "min_tokens", "model", "n"),
+        *("nsamples", "presence_penalty", "prompt", "repetition_penalty", "seed", "stop", "stream"),
+        *("stream_options", "suffix", "temperature", "top_k", "top_p", "truncate", "user"),
+    )
 )
 
 
-class GenerationFields(ModelFields):
-    stream: bool = Field(False, description="Reply with server-sent events.")
+class DeadlineFields(ModelFields):
     deadline_ms: Annotated[int, Field(ge=1, le=86_400_000), IS_COUNT] | None = Field(
         None, description="Refuse at once unless the whole reply can be ready this soon."
     )
+
+
+class GenerationFields(DeadlineFields):
+    stream: bool = Field(False, description="Reply with server-sent events.")
     seed: Annotated[
         int, Field(ge=-(2**63), lt=2**64), IS_NUMBER, AfterValidator(_random_if_unset)
     ] = Field(
@@ -140,6 +126,25 @@ class GenerationFields(ModelFields):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100), IS_NUMBER] = Field(
         1.0, description="Above 1, tokens that have appeared become less likely."
     )
+    min_p: Share = Field(0, description="Drop tokens below this share of the likeliest.")
+    stop: Annotated[list[StopString], Field(max_length=MOST_STOPS, fail_fast=True), IS_LIST] = (
+        Field([], description="The text ends before the first of these.")
+    )
+    context_shift: bool = Field(False, description="Let the oldest text leave a full context.")
+    memory: Prompt = Field("", description="Text that stays at the start of the context.")
+    finish_sentence: bool = Field(False, description="After the length, go on to a sentence's end.")
+    bad_words: Annotated[
+        list[StopString], Field(max_length=MOST_BAD_WORDS, fail_fast=True), IS_LIST
+    ] = Field([], description="Words or phrases that never appear. `*` stands for any letters.")
+    regex: Annotated[str, Field(max_length=MOST_REGEX_CHARACTERS), IS_TEXT] = Field(
+        "", description="The new text matches it. Its named groups come back as `fields`."
+    )
+    response_format: dict[str, Any] | None = Field(
+        None, description="A JSON schema for the new text, in OpenAI's form."
+    )
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=64), IS_COUNT] = Field(
+        0, description="No run of this many tokens comes twice. 0 is off."
+    )
 
 
 def parse_under(template: Template | None, kind: type[F], fields: Mapping[str, Any]) -> F:
@@ -148,8 +153,7 @@ def parse_under(template: Template | None, kind: type[F], fields: Mapping[str, A
     return kind.parse({name: value for name, value in fields.items() if name not in taken})
 
 
-def fill_template(template: Template, prefix: str, fields: Mapping[str, Any]) -> tuple[str, str]:
-    """The prompt, and what the reply starts with."""
+def fill_template(template: Template, prefix: str, fields: Mapping[str, Any]) -> Filled:
     values = {"prefix": prefix}
     for name in template.fields.keys() - values.keys():
         value = fields.get(name)
@@ -159,7 +163,7 @@ def fill_template(template: Template, prefix: str, fields: Mapping[str, Any]) ->
         except ApiError as error:
             raise ApiError(name + str(error).removeprefix("value"), name) from None
     try:
-        return (filled := template.fill(values)).prompt, filled.opening
+        return template.fill(values)
     except FieldError as error:
         raise ApiError(str(error), error.name) from None
 

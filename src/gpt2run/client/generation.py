@@ -13,6 +13,7 @@ from gpt2run.client.channel import ANSWER_TIMEOUT_S, connect
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Job, Score, Update
 from gpt2run.text.continuation import Continuation
+from gpt2run.text.groups import group_names, group_spans
 
 if TYPE_CHECKING:
     Listed = Iterable  # a reply's lists are made as they are written
@@ -35,6 +36,7 @@ class Order:
     stops: Sequence[str] = ()
     cuts: Sequence[str] = ()
     echoed: int = 0  # the most characters of the request that a text repeats
+    markers: Sequence[str] = ()  # those of the stops of which not even a part may be shown
 
     @property
     def reply_bytes(self) -> int:
@@ -77,8 +79,11 @@ class Generation:
         self._counts = [0] * order.job.size  # of each sequence's new tokens
         self.cut_short: str | None = None  # by a deadline or a shutdown
         self._client = client
+        self._pattern = order.job.constraints.regex if order.job.constraints else ""
+        self._texts = [""] * order.job.size if group_names(self._pattern) else []
         self._open = {
-            index: Continuation(order.stops, order.cuts) for index in range(order.job.size)
+            index: Continuation(order.stops, order.cuts, order.markers)
+            for index in range(order.job.size)
         }
         self._channel = connect(order.model.address)
         try:
@@ -132,6 +137,10 @@ class Generation:
         piece.scores = update.scores[: len(piece.token_ids)]
         if piece.finish:
             piece.text += self._open.pop(update.index).finish()
+        if self._texts:
+            text = self._texts[update.index] = self._texts[update.index] + piece.text
+            if piece.finish == "stop" and (spans := group_spans(self._pattern, text)):
+                piece.fields = {name: text[start:end] for name, (start, end) in spans.items()}
         if piece.finish in ("deadline", "shutdown"):
             self.cut_short = piece.finish
         return piece

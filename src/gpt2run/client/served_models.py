@@ -1,9 +1,6 @@
 """What a worker knows of each model: its limits, its tokenizer and its template."""
 
-import functools
-import itertools
 import socket
-import string
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +9,9 @@ import msgspec
 
 from gpt2run import wire
 from gpt2run.client.channel import ask, connect
-from gpt2run.engine.types import ModelCard
+from gpt2run.engine.types import ModelCard, Refusal, Refused
 from gpt2run.errors import UserError
-from gpt2run.text.template import Template, read_template, template_files
+from gpt2run.text.template import Template, bundled_template, read_template, template_files
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.text.vocabulary import Vocabulary
 
@@ -30,23 +27,10 @@ class ServedModel:
     max_length: int | None = None
     address: str | None = None  # of its runner
 
-    def shared_tokens(self, prompts: list[list[int]]) -> int:
-        """How many first tokens of each of these are the template's own text."""
-        if not self.template:
-            return 0
-        own = _fixed_start(self.tokenizer, self.template.prompt)
-        columns = zip(own, *prompts, strict=False)
-        return sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
-
     def capped(self, new_tokens: int) -> int:
         """Lowered to the server's and the template's limits."""
         limits = (self.max_length, self.template.length if self.template else None)
         return min([new_tokens, *filter(None, limits)])
-
-
-@functools.lru_cache(TOKENIZERS_KEPT)
-def _fixed_start(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    return tokenizer.encode(next(iter(string.Formatter().parse(prompt)), ("",))[0])
 
 
 class ServedModels:
@@ -65,19 +49,19 @@ class ServedModels:
         self._max_length, self._address = max_length, address
         self._described: dict[str, tuple[ModelCard, str]] = {}
         self._tokenizers: dict[str, Tokenizer] = {}  # by key, least recently used first
+        self._bundled: dict[str, Template] = {}
+        self._reserved_fields = reserved_fields
         files = template_files(template)
         self._templates = {name: read_template(file) for name, file in files.items()}
         for name, each in self._templates.items():
-            if taken := each.fields.keys() & reserved_fields:
-                raise UserError(
-                    f"{files[name]}: {min(taken)} is a request field; pick another name"
-                )
+            self._require_own_names(each, files[name])
 
     def names(self) -> list[str]:
         return ask(wire.ListModels(), wire.ModelNames, address=self._address).names
 
     def template(self, name: str) -> Template | None:
-        return self._templates.get(name) or self._templates.get(None)
+        """`--template` wins over a model's own, which is known once the model has been used."""
+        return self._templates.get(name) or self._templates.get(None) or self._bundled.get(name)
 
     def require_templates_used(self, names: Iterable[str]) -> None:
         """A misnamed file would leave its model without the rules that were meant for it."""
@@ -97,6 +81,8 @@ class ServedModels:
                 found = channel.expect(wire.Description, None, client)
             card, key = found.card, found.vocabulary_key
             tokenizer = tokenizers.get(key) or self._tokenizers.get(key)
+            if found.template_files and not self.template(card.name):
+                self._learn_template(card.name, found.template_files)
             if tokenizer is None:
                 tokenizer = self.learn_vocabulary(key, found.vocabulary_json or b"")
             if len(self._described) >= NAMES_KEPT:
@@ -106,6 +92,18 @@ class ServedModels:
         return ServedModel(
             card, tokenizer, self.template(card.name), self._max_length, self._address
         )
+
+    def _learn_template(self, name: str, files: dict[str, bytes]) -> None:
+        try:
+            template = bundled_template(files, name)
+            self._require_own_names(template, f"the template of {name}")
+        except UserError as error:
+            raise Refused(Refusal("model_unavailable", str(error))) from None
+        self._bundled[name] = template
+
+    def _require_own_names(self, template: Template, source: object) -> None:
+        if taken := template.fields.keys() & self._reserved_fields:
+            raise UserError(f"{source}: {min(taken)} is a request field; pick another name")
 
     def learn_vocabulary(self, key: str, vocabulary_json: bytes) -> Tokenizer:
         tokenizer = Tokenizer(msgspec.json.decode(vocabulary_json, type=Vocabulary))

@@ -13,6 +13,7 @@ from gpt2run.engine.sequence import Sequence, SequenceGroup
 from gpt2run.engine.types import (
     Backend,
     FinishReason,
+    Guide,
     Job,
     ModelCard,
     Outcome,
@@ -82,7 +83,9 @@ class Engine:
         """A step that hangs is not idle, even when all its clients have left."""
         return not (self._in_round or self.scheduler.has_work)
 
-    def submit(self, job: Job, model: ModelCard) -> SequenceGroup:
+    def submit(
+        self, job: Job, model: ModelCard, guides: Callable[[int], Guide] | None = None
+    ) -> SequenceGroup:
         """Raises `Refused` if the gate does."""
         with self._admitting:
             try:
@@ -91,6 +94,7 @@ class Engine:
                 if refused.refusal.code == "overloaded":
                     self._begin_loading(model)
                 raise
+            group.guides = guides
             self._add(group)
         return group
 
@@ -191,7 +195,12 @@ class Engine:
         for each, _ in step:  # a miss must not make anyone late
             if now + cost.margin * step_s * (each.max_length - each.cached) > each.group.cut_at:
                 least_chance = 1
-        return [each.span(1, each.guesser.guess(each.token_ids, least_chance)) for each, _ in step]
+        return [
+            each.span(1)
+            if each.guide and each.guide.steers
+            else each.span(1, each.guesser.guess(each.token_ids, least_chance))
+            for each, _ in step
+        ]
 
     def _record(
         self, sequence: Sequence, span: Span, outcome: Outcome, timing: Timing, report_due: bool
@@ -199,12 +208,12 @@ class Engine:
         """Returns whether there is something to report now."""
         if sequence.finish:  # cancelled during the step
             return False
-        timing.prompt_tokens += len(span.token_ids[: max(0, sequence.prompt_length - span.start)])
+        unread = sequence.prompt_length - sequence.dropped - span.start
+        timing.prompt_tokens += len(span.token_ids[: max(0, unread)])
         before = sequence.generated
         reason = sequence.record(span, outcome)
-        drew = sequence.generated > before
-        first = drew and not before
-        timing.new_tokens += sequence.generated - before
+        first = sequence.generated > 0 and not before
+        timing.new_tokens += max(0, sequence.generated - before)
         timing.guesses += max(0, len(span.draws) - 1)
         timing.right_guesses += max(0, sequence.generated - before - 1)
         if first:
@@ -213,7 +222,9 @@ class Engine:
             self._end([sequence], reason)
         # Scores are large, so they leave the runner as they come.
         incremental = sequence.job.incremental or sequence.job.top_logprobs is not None
-        return bool(reason) or (incremental and drew and (first or report_due))
+        return bool(reason) or (
+            incremental and sequence.reportable > 0 and (report_due or not sequence.has_reported)
+        )
 
     def _end_overdue(self) -> list[tuple[SequenceGroup, Update]]:
         now = self._clock()

@@ -28,7 +28,7 @@ class PrefixCache:
 
     def start(self, sequence: Sequence, running: list[Sequence]) -> None:
         """Reserves a slot for it, and sets the count of its tokens that are there."""
-        kv, model, tokens = self._kv, sequence.group.model, sequence.max_length
+        kv, model, tokens = self._kv, sequence.group.model, sequence.kv_tokens
         found, source = self._longest(sequence, running)
         entry = self._entries.get(source)
         # Going on in an entry's own slot overwrites its end, so a short match is copied out.
@@ -88,6 +88,6 @@ class NoPrefixCache(PrefixCache):
     def start(self, sequence: Sequence, running: list[Sequence]) -> None:
         model = sequence.group.model
         sequence.slot = self._kv.free_slots(model)[0]
-        self._kv.reserve(sequence.slot, model, sequence.max_length)
+        self._kv.reserve(sequence.slot, model, sequence.kv_tokens)
         if sequence.shares_prompt and sequence.prompt_number in sequence.group.prompts_read:
             sequence.cached = sequence.prompt_length - 1  # but a request's samples always hit

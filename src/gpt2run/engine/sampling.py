@@ -28,9 +28,11 @@ class RandomStream:
         temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
         self._filters = (temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
-    def draw(self, number: int, adjustments: "array[float] | None" = None) -> Draw:
+    def draw(
+        self, number: int, adjustments: "array[float] | None" = None, mask: bytes | None = None
+    ) -> Draw:
         bits = _mix((self._key + (number + 1) * _GOLDEN) & _MASK)
-        return Draw(*self._filters, (bits >> 11) / 2**53, adjustments)
+        return Draw(*self._filters, (bits >> 11) / 2**53, adjustments, mask)
 
 
 class LogitAdjustments:
@@ -52,6 +54,7 @@ class LogitAdjustments:
         self._sampling, self._end_ids, self._end_wait = sampling, end_ids, min_tokens
         self._rows: dict[int, int] = {}
         self._generated: Counter[int] = Counter()
+        self._spared = set(sampling.spared)
         self._prompt = set(prompt_ids) if sampling.repetition_penalty != 1 else set()
         self._penalises = bool(
             sampling.repetition_penalty != 1
@@ -82,7 +85,10 @@ class LogitAdjustments:
 
     def _refresh(self, token_id: int) -> None:
         sampling, count = self._sampling, self._generated[token_id]
-        penalty = sampling.repetition_penalty if count or token_id in self._prompt else 1.0
+        seen = count or token_id in self._prompt
+        if token_id in self._spared:
+            count = seen = 0
+        penalty = sampling.repetition_penalty if seen else 1.0
         addend = sampling.logit_bias.get(token_id, 0.0)
         if count:
             addend -= sampling.presence_penalty + count * sampling.frequency_penalty

@@ -109,7 +109,7 @@ class Scheduler:
             group = min(ready, key=lambda g: (slots_of.get(g.client, 0), g.running, g.arrived_at))
             sequence = self.waiting[group][0]
             while len(self.running) >= self.max_batch or not self.kv.fits(
-                group.model, sequence.max_length
+                group.model, sequence.kv_tokens
             ):
                 if not self._pause_for(group):
                     return

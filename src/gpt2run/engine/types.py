@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-FinishReason = Literal["length", "stop", "deadline", "shutdown", "cancelled"]
+FinishReason = Literal["length", "stop", "deadline", "shutdown", "cancelled", "content_filter"]
 
 KV_BLOCK = 64  # the tokens in which the KV cache is stored and budgeted
 # With a prefix cache, a model has this many slots for each sequence of the batch. They are only
@@ -15,6 +15,15 @@ CACHE_SLOTS = 2
 
 def kv_blocks(tokens: int) -> int:
     return -(-tokens // KV_BLOCK)
+
+
+def mask_bytes(n_vocab: int) -> int:
+    return -(-n_vocab // 32) * 4
+
+
+def shift_size(n_ctx: int, pinned: int) -> int:
+    """The tokens that leave a context that has run over, which keeps the later half of its room."""
+    return n_ctx + 1 - pinned - (n_ctx - pinned) // 2
 
 
 class Sampling(Struct, frozen=True):
@@ -29,6 +38,23 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     seed: int = 0
+    spared: list[int] = []  # the tokens of a template's own text, which no penalty touches
+
+
+class Constraints(Struct, frozen=True):
+    """Rules on a job's text. The runner turns them into a `Guide` for each sequence."""
+
+    openings: list[str] = []  # for each prompt, the end of what its reply starts with
+    stops: list[str] = []
+    markers: list[str] = []  # those of the stops that are the model's or the template's
+    cuts: list[str] = []
+    regex: str = ""
+    json_schema: str = ""
+    banned: list[str] = []
+    no_repeat_ngram_size: int = 0
+    max_copied_words: int = 0
+    novel: list[str] = []
+    sentence_from: int = 0  # with that many new tokens, the text ends with its sentence
 
 
 class Job(Struct, frozen=True):
@@ -43,6 +69,8 @@ class Job(Struct, frozen=True):
     top_logprobs: int | None = None  # None asks for no scores
     score_prompt: bool = False
     incremental: bool = False  # report tokens as they come, and not only at the end
+    constraints: Constraints | None = None
+    pinned: int | None = None  # with context shift, the first tokens, which always stay
     model: str = ""  # empty for the default
     deadline_s: float | None = None  # from its arrival; None takes the server's default
     elapsed_s: float = 0  # since its arrival
@@ -106,6 +134,7 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     uniform: float = 0.5
     adjustments: "array[float] | None" = None  # flat (token, repetition penalty, addend)
+    mask: bytes | None = None  # a bit for each token that it may pick
 
 
 class Span(NamedTuple):
@@ -141,6 +170,23 @@ class ModelCard(Struct, frozen=True):
     @property
     def end_ids(self) -> tuple[int, ...]:
         return (self.end_id, *self.more_end_ids)
+
+
+class Verdict(NamedTuple):
+    keep: int  # of the new tokens; any others are taken back
+    finish: FinishReason | None = None
+
+
+class Guide(Protocol):
+    """Follows one sequence's new tokens, and may restrict them or take some back."""
+
+    steers: bool  # it may do either, so nothing is guessed ahead
+    certain: int  # the new tokens that it will never take back
+
+    def mask(self) -> bytes | None: ...
+
+    def accept(self, token_id: int, ending: FinishReason | None) -> Verdict:
+        """`ending` is why the sequence would end with this token, if it would."""
 
 
 class Backend(Protocol):

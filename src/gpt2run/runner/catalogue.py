@@ -27,6 +27,7 @@ from gpt2run.models.cache import Conversion
 from gpt2run.models.memory import MemoryBudget, MemoryPlan, resident_bytes
 from gpt2run.models.precision import Precision, warn_of_harm
 from gpt2run.models.sources import resolve
+from gpt2run.text.filenames import BANNED_FILE, CORPUS_FILE, TEMPLATE_FILE
 
 if TYPE_CHECKING:
     from gpt2run.settings import Settings
@@ -43,6 +44,8 @@ class Entry(NamedTuple):
     precision: Precision
     manifest: BundleManifest
     vocabulary_key: str  # equal for models whose tokenizers are
+    template_files: dict[str, bytes]
+    corpus_file: memoryview | None
 
 
 class Catalogue:
@@ -85,10 +88,13 @@ class Catalogue:
             raise
         if precision == "float32":
             warn_of_harm(bundle.manifest.kl)
+        listed = {each: bundle.listed(each) for each in (TEMPLATE_FILE, BANNED_FILE)}
+        files = {each: bytes(data) for each, data in listed.items() if data is not None}
+        corpus = bundle.listed(CORPUS_FILE)
         with self._lock:
             others = [pair for pair in self.vocabularies.items() if pair[0] != key]
             self.vocabularies = dict([*others, (key, bundle.vocabulary_json)][-VOCABULARIES_KEPT:])
-            self.entries[name] = Entry(card, precision, bundle.manifest, key)
+            self.entries[name] = Entry(card, precision, bundle.manifest, key, files, corpus)
             for unused in self._spare.values():
                 unused.close()
             self._spare = {name: bundle}

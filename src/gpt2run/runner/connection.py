@@ -1,11 +1,13 @@
 """The runner's end of one connection from a worker: a question, or a generation."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import cast
 
 from gpt2run import wire
 from gpt2run.engine.sequence import SequenceGroup
-from gpt2run.engine.types import Refused
+from gpt2run.engine.types import Job, Refused
 from gpt2run.runner.dispatcher import Dispatcher
 
 
@@ -37,8 +39,10 @@ class Connection(asyncio.Protocol):
     def _handle(self, message: wire.Message) -> None:
         dispatcher = self._dispatcher
         match message:
-            case wire.Submit():
-                self._task = asyncio.create_task(self._submit(message))
+            case wire.Submit(job):
+                self._answer_later(lambda: self._submit(job))
+            case wire.Vet(job):
+                self._answer_later(lambda: self._vet(job))
             case wire.Knock(client):
                 dispatcher.knock(client)
                 self._send(wire.Accepted())
@@ -46,7 +50,7 @@ class Connection(asyncio.Protocol):
                 self._group.sequences[index].wanted = tokens
                 dispatcher.engine.cancel(self._group, index, "stop")
             case wire.Describe():
-                self._task = asyncio.create_task(self._describe(message))
+                self._answer_later(partial(dispatcher.describe, message))
             case wire.ListModels():
                 self._send(wire.ModelNames(list(dispatcher.catalogue.sources)))
             case wire.Probe():
@@ -56,18 +60,25 @@ class Connection(asyncio.Protocol):
             case wire.Scrape():
                 self._send(wire.Exposition(dispatcher.metrics.exposition()))
 
-    async def _submit(self, message: wire.Submit) -> None:
-        try:
-            self._group = await self._dispatcher.submit(message.job, self._send)
-            self._send(wire.Accepted())
-        except Refused as refused:
-            self._send(wire.Declined(refused.refusal))
+    def _answer_later(self, answer: Callable[[], Awaitable[wire.Message]]) -> None:
+        async def send() -> None:
+            try:
+                self._send(await answer())
+            except Refused as refused:
+                self._send(wire.Declined(refused.refusal))
+            except Exception:
+                self._transport.close()  # or the worker would wait for an answer
+                raise
 
-    async def _describe(self, message: wire.Describe) -> None:
-        try:
-            self._send(await self._dispatcher.describe(message))
-        except Refused as refused:
-            self._send(wire.Declined(refused.refusal))
+        self._task = asyncio.create_task(send())
+
+    async def _submit(self, job: Job) -> wire.Accepted:
+        self._group = await self._dispatcher.submit(job, self._send)
+        return wire.Accepted()
+
+    async def _vet(self, job: Job) -> wire.Accepted:
+        await self._dispatcher.guides(job)
+        return wire.Accepted()
 
     def _send(self, message: wire.Message) -> None:
         if not self._transport.is_closing():

@@ -10,13 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from gpt2run import wire
 from gpt2run.engine.admission.costs import Costs, calibrate
 from gpt2run.engine.loop import Engine, Limits
 from gpt2run.engine.residency import Load
 from gpt2run.engine.sequence import SequenceGroup
-from gpt2run.engine.types import Backend, Job, Refusal, Refused, Update
+from gpt2run.engine.types import Backend, Guide, Job, Refusal, Refused, Update
+from gpt2run.errors import UserError
 from gpt2run.runner.catalogue import FAILURE_KEPT_S, Catalogue
 from gpt2run.runner.metrics import Metrics
 from gpt2run.runner.rate_limit import RateLimit
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # How often a request that waits for a model's first use looks at its deadline, and for a drain.
 WAKE_EVERY_S = 0.05
+FETCHES_AT_ONCE = 4  # so that a slow download holds up no other model
 
 Send = Callable[[wire.Message], None]
 
@@ -57,7 +60,9 @@ class Dispatcher:
             store = self._store = RateLimitStore(settings.rate_limit_store, self._rate_limit.rates)
             self.metrics.store_is_up = lambda: store.up
         self._owners: dict[SequenceGroup, tuple[Send, Reservation]] = {}
-        self._loader, self._fetcher = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._loader, self._compiler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._fetcher = ThreadPoolExecutor(FETCHES_AT_ONCE)
+        self._compiling: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._fetches: dict[str, asyncio.Future[None]] = {}
         self._awaiting, self._most_awaiting = 0, limits.max_batch + limits.max_queue
         log.info(
@@ -89,14 +94,31 @@ class Dispatcher:
         self._rate_limit.reserve(job)
         reservation: Reservation = []
         try:
+            guides = await self.guides(job) if job.constraints else None
             if self._store:
                 reservation = await self._store.reserve(job)
-            group = self.engine.submit(job, card)
+            group = self.engine.submit(job, card, guides)
         except BaseException:
             self._settle(job, reservation, 0)
             raise
         self._owners[group] = send, reservation
         return group
+
+    async def guides(self, job: Job) -> Callable[[int], Guide]:
+        """Made off the event loop, since a pattern can take a second to compile."""
+        from gpt2run.constraints.rules import guides_for
+
+        self.engine.gate.require_a_place(job.client)
+        found = await self.describe(wire.Describe(job.model, [], job.deadline_s))
+        corpus = self.catalogue.entries[found.card.name].corpus_file
+        # A client's costly patterns wait for each other, and not in front of everyone else's.
+        turn = self._compiling.setdefault(job.client, asyncio.Lock())
+        try:
+            async with turn:
+                arguments = job, found.card, found.vocabulary_json or b"", corpus
+                return await asyncio.wrap_future(self._compiler.submit(guides_for, *arguments))
+        except UserError as error:
+            raise Refused(Refusal("invalid_request", str(error))) from None
 
     def release(self, group: SequenceGroup) -> None:
         """Its connection has closed, whether or not it had finished."""
@@ -116,9 +138,9 @@ class Dispatcher:
             if entry := catalogue.entries.get(name):
                 key = entry.vocabulary_key
                 if key in message.known_vocabularies:
-                    return wire.Description(entry.card, key, None)
+                    return wire.Description(entry.card, key, None, entry.template_files)
                 if vocabulary := catalogue.vocabularies.get(key):
-                    return wire.Description(entry.card, key, vocabulary)
+                    return wire.Description(entry.card, key, vocabulary, entry.template_files)
             self.catalogue.require_no_failure(name)
             await self._await_fetch(name, give_up_at)
 

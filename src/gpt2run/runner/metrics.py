@@ -65,7 +65,7 @@ class Metrics:
 
     def finished(self, group: SequenceGroup) -> None:
         reasons = {sequence.finish for sequence in group.sequences}
-        if "deadline" in reasons or reasons <= {"length", "stop"}:
+        if "deadline" in reasons or reasons <= {"length", "stop", "content_filter"}:
             self._deadlines.labels("missed" if "deadline" in reasons else "met").inc()
 
     def loaded(self, name: str) -> None:

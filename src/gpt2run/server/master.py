@@ -17,6 +17,7 @@ from gunicorn.http import message
 
 from gpt2run.client.channel import ask
 from gpt2run.engine.admission.places import MOST_IN_ALL
+from gpt2run.engine.types import Refused
 from gpt2run.errors import UserError, exit_on_user_error
 from gpt2run.host.logs import configure_logging
 from gpt2run.server.supervisor import Supervisor
@@ -83,7 +84,7 @@ class Master:
                 self._max_batch = int(ask(Probe(), Status).facts["max_batch"])
                 if models:
                     models.require_templates_used(models.names())
-                    models.get()  # once, for every worker to inherit
+                    _vet(models)
             except BaseException:
                 self._runner.stop()
                 raise
@@ -161,6 +162,16 @@ def serve(settings: Settings) -> None:
 
     master = Master(settings)
     Application().run()
+
+
+def _vet(models: Any) -> None:
+    """This also reads the default model's tokenizer and template, for every worker to inherit."""
+    from gpt2run.client.orders import vet_template
+
+    try:
+        vet_template(models.get())
+    except Refused as refused:
+        raise UserError(f"the template cannot be served: {refused}") from None
 
 
 def _exit_quietly(*_: object) -> None:

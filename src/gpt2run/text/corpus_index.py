@@ -9,7 +9,6 @@ import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 
-CORPUS_FILE = "corpus.bin"  # in a model's folder or bundle
 LONGEST_RUN = 7  # a longer run is known by all of its runs of this many words
 
 _WORD = re.compile(r"[^\W_]+")

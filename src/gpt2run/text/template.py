@@ -18,13 +18,13 @@ from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.text.bans import ban_list
 from gpt2run.text.chat import Chat
+from gpt2run.text.filenames import BANNED_FILE, TEMPLATE_FILE
+from gpt2run.text.groups import group_names
 
 Marker = Annotated[str, Meta(min_length=1, max_length=256)]
 _FILE_NAME = re.compile(r"(.+?)(\.toml)+(\.txt)?", re.IGNORECASE)  # Notepad adds the .txt
 
 
-# In a model's folder or bundle.
-TEMPLATE_FILE, BANNED_FILE = "template.toml", "banned.txt"
 SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_k": (0, 2**20),
@@ -38,7 +38,7 @@ SAMPLING_RANGES = {
 
 
 class Filled(NamedTuple):
-    """The prompt is `head + prefix + tail`. Only the prefix may ever be dropped from the context."""
+    """The prompt is `head + prefix + tail`. Only the prefix may ever leave the context."""
 
     head: str
     prefix: str
@@ -147,7 +147,7 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def groups(self) -> list[str]:
-        return re.findall(r"(?<!\\)\(\?P?<(\w+)>", self.pattern or "")
+        return group_names(self.pattern or "")
 
     @property
     def own_text(self) -> list[str]:

@@ -5,15 +5,10 @@ from collections.abc import Iterable
 import msgspec
 import tokenizers
 
-from gpt2run.text.vocabulary import BYTE_OF_CHARACTER, Vocabulary
+from gpt2run.text.vocabulary import Vocabulary, spelt_bytes
 
 # GPT-2 splits text into these pieces, and merges only inside one.
 PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-# From GPT-2's spelling to Latin-1. A character that spells no byte stays outside Latin-1.
-_TO_LATIN_1 = dict.fromkeys(range(256), 0xFFFD) | {
-    ord(character): byte for character, byte in BYTE_OF_CHARACTER.items()
-}
 
 
 class Tokenizer:
@@ -42,11 +37,7 @@ class Tokenizer:
     def token_bytes(self, id: int) -> bytes:
         if id in self._added:
             return self._added[id]
-        spelling = self._tokens[id] if id < len(self._tokens) else ""
-        try:
-            return spelling.translate(_TO_LATIN_1).encode("latin-1")
-        except UnicodeEncodeError:
-            return spelling.encode()
+        return spelt_bytes(self._tokens[id] if id < len(self._tokens) else "")
 
     def decode(self, ids: Iterable[int]) -> str:
         ids = list(ids)

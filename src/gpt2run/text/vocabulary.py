@@ -14,6 +14,17 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(_OTHERS)
 }
+# From that spelling to Latin-1. A character that spells no byte stays outside Latin-1.
+_TO_LATIN_1 = dict.fromkeys(range(256), 0xFFFD) | {
+    ord(character): byte for character, byte in BYTE_OF_CHARACTER.items()
+}
+
+
+def spelt_bytes(spelling: str) -> bytes:
+    try:
+        return spelling.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:
+        return spelling.encode()
 
 
 class AddedToken(Struct, frozen=True):

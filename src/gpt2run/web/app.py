@@ -44,6 +44,7 @@ def build_app(settings: Settings) -> Flask:
 
     models = ServedModels(settings.template, RESERVED_FIELDS, settings.max_length)
     app.extensions["gpt2run.models"] = models
+    GenerateRequest.parse({})  # builds its validator once, for every worker to inherit
     api = Api(settings, models)
 
     def route(name: str, view: Callable[..., Any], methods: str, *paths: str) -> None:
@@ -52,12 +53,16 @@ def build_app(settings: Settings) -> Flask:
 
     route(
         "generate",
-        partial(api.serve, GenerateRequest, request.exchange_for),
+        partial(api.serve, lambda *_: (GenerateRequest, request.exchange_for)),
         "GET POST",
         "/",
         "/generate",
     )
-    route("v1/completions", partial(api.serve, CompletionRequest, CompletionExchange), "POST")
+    route(
+        "v1/completions",
+        partial(api.serve, lambda *_: (CompletionRequest, CompletionExchange)),
+        "POST",
+    )
     route("chat", refuse_chat, "POST", "/v1/chat/completions", "/v1/responses")
     route("v1/models", partial(list_models, models), "GET")
     route("model", partial(one_model, models), "GET", "/v1/models/<path:name>")

@@ -13,7 +13,7 @@ from gpt2run.backend.gpt2 import residual_stream
 from gpt2run.backend.native.build import Kernels
 from gpt2run.backend.native.c_api import Graph, Output, Session
 from gpt2run.backend.prefill import prefill_chunk
-from gpt2run.engine.types import kv_blocks
+from gpt2run.engine.types import kv_blocks, mask_bytes
 from gpt2run.models.bundle.layout import padded
 from gpt2run.models.bundle.reader import Bundle
 from gpt2run.models.bundle.screen import screen_layout
@@ -30,7 +30,7 @@ class NativeBackend(SessionBackend):
         kernels.load()
         self._cache = _KvCache(bundle.shape, slots)
         graph = Graph()
-        feeds = _Feeds(*map(graph.placeholder, "iiiddi"))
+        feeds = _Feeds(*map(graph.placeholder, "iiiddii"))
         ops = _Native(graph, bundle, feeds, self._cache, kernels.name, threads)
         hidden = residual_stream(ops, bundle.shape.n_layer, ops.pick)
         self.screens = bundle.screen is not None
@@ -43,7 +43,11 @@ class NativeBackend(SessionBackend):
     def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], "Floats | None"]:
         fetches = [self._tokens, self._logits] if with_logits else [self._tokens]
         tables = list(zip(batch[:5], COLUMNS, strict=True))
-        results = self._session.run([*tables, (array("i", [batch.screened]), 1)], fetches)
+        tables += [
+            (batch.masks, 1 + mask_bytes(self.n_vocab) // 4),
+            (array("i", [batch.screened]), 1),
+        ]
+        results = self._session.run(tables, fetches)
         tokens = array("i", results[0]).tolist()
         if not with_logits:
             return tokens, None
@@ -100,6 +104,7 @@ class _Feeds(NamedTuple):
     logit_rows: Output
     draws: Output
     adjustments: Output
+    masks: Output
     screened: Output
 
 
@@ -186,5 +191,11 @@ class _Native:
     def sample(self, logits: Output) -> Output:
         feeds, n_vocab = self._feeds, self._shape.n_vocab
         return self._add(
-            "GptSample", logits, feeds.draws, feeds.adjustments, vocabulary=n_vocab, **self._machine
+            "GptSample",
+            logits,
+            feeds.draws,
+            feeds.adjustments,
+            feeds.masks,
+            vocabulary=n_vocab,
+            **self._machine,
         )

@@ -18,7 +18,7 @@ from gpt2run.backend.batch import COLUMNS, Batch
 from gpt2run.backend.portable import gpu, sampling
 from gpt2run.backend.portable.graph import Grid, Variables
 from gpt2run.backend.prefill import prefill_chunk
-from gpt2run.engine.types import Draw, Span
+from gpt2run.engine.types import Draw, Span, mask_bytes
 from gpt2run.errors import UserError
 from gpt2run.host.tensorflow_import import Tensor, tf
 from gpt2run.models.bundle.reader import Bundle
@@ -106,9 +106,15 @@ class PortableBackend(SessionBackend):
         hidden = compiled(self.model.hidden)(grid)
         logits = compiled(self.model.logits)(tf.gather(hidden, logit_rows))
         adjusted = sampling.adjust(tf.gather(logits, drawn), adjustments)
+        masked, allowed = feed(tf.int32, None, 1), feed(tf.bool, None, self.n_vocab)
+        adjusted = tf.tensor_scatter_nd_add(adjusted, masked, tf.where(allowed, 0.0, -np.inf))
         adjusted.set_shape([None, self.n_vocab])
         tokens = compiled(sampling.sample)(adjusted, draws, ranks)
-        return [*grid, logit_rows, drawn, draws, adjustments, ranks], tokens, logits
+        return (
+            [*grid, logit_rows, drawn, draws, adjustments, masked, allowed, ranks],
+            tokens,
+            logits,
+        )
 
     def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], "Floats | None"]:
         """One run advances every sequence that is generating, and one each longer span."""
@@ -118,6 +124,7 @@ class PortableBackend(SessionBackend):
         )
         buckets, drawn_rows = self._buckets, all_draws[:, 0].astype(int)
         filters = np.minimum(all_draws[:, 1:], np.finfo(np.float32).max).astype(np.float32)
+        all_masks = np.asarray(batch.masks).reshape(-1, 1 + mask_bytes(self.n_vocab) // 4)
         tokens = np.zeros(len(all_draws), int)
         logits = np.empty((len(all_rows), self.n_vocab), np.float32) if with_logits else None
 
@@ -126,6 +133,8 @@ class PortableBackend(SessionBackend):
             draws = np.flatnonzero(np.isin(drawn_rows, wanted))
             adjustments = all_adjustments[np.isin(all_adjustments[:, 0], draws)].astype(np.float32)
             adjustments[:, 0] = np.searchsorted(draws, adjustments[:, 0])
+            masks = all_masks[np.isin(all_masks[:, 0], draws)]
+            bits = np.ascontiguousarray(masks[:, 1:]).view(np.uint8)
             draw_count = self._bucket(buckets.logit_rows, max(1, len(draws)))
             feeds = (
                 *self._grid(ids[rows].reshape(len(spans), -1), spans),
@@ -136,6 +145,8 @@ class PortableBackend(SessionBackend):
                 _pad(np.searchsorted(wanted, drawn_rows[draws]).astype(np.int32), draw_count),
                 _pad(filters[draws], draw_count),  # the padding is greedy, and then dropped
                 adjustments,
+                np.searchsorted(draws, masks[:, :1]).astype(np.int32),
+                np.unpackbits(bits, 1, self.n_vocab, "little").astype(bool),
                 np.arange(self._depth(filters[draws]), dtype=np.float32),
             )
             with _explained():

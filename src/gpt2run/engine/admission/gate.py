@@ -82,7 +82,7 @@ class Gate:
         load_s = 0 if self._is_loaded(model) else self._costs.load_s(model)
         if job.deadline_s is None:
             group.due_at = now + max(self._default_deadline_s, DEFAULT_STRETCH * (load_s + alone_s))
-            group.cut_at = math.inf if idle else group.due_at
+            group.cut_at = math.inf if idle and job.pinned is None else group.due_at
         else:
             group.due_at = group.cut_at = now + job.deadline_s - job.elapsed_s
             # A server that refused everything on an old estimate would never correct it.
@@ -112,7 +112,9 @@ class Gate:
         for ids in (*job.prompts, job.sampling.logit_bias):
             if ids and not 0 <= min(ids) <= max(ids) < model.n_vocab:
                 return f"token ids must be from 0 to {model.n_vocab - 1}"
-        if max(map(len, job.prompts)) + job.max_tokens > model.n_ctx:
+        if not 0 <= (job.pinned or 0) <= min(model.n_ctx - 2, *map(len, job.prompts)):
+            return "the pinned start must leave room in the context"
+        if max(map(len, job.prompts)) + job.max_tokens * (job.pinned is None) > model.n_ctx:
             return f"the prompt and the new tokens must fit the context of {model.n_ctx}"
         return None
 

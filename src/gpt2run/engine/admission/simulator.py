@@ -53,6 +53,7 @@ class Simulator:
                 sequence.token_ids += [0] * drawn
                 if sequence.spent:
                     scheduler.remove(sequence)
+                sequence.shift_if_full()
         if residency.loading and (not fed or self.now >= self._loaded_at):
             residency.loaded(residency.loading)
             self.now, self._loaded_at = max(self.now, self._loaded_at), math.inf
@@ -73,4 +74,5 @@ def _repeats(sequence: Sequence, count: int) -> int:
     """The rounds for which it can go on being fed `count` tokens in just this way."""
     if (uncached := sequence.uncached) > 1:
         return max(1, uncached // count if count > 1 else uncached - 1)
-    return sequence.max_length - len(sequence.token_ids) if sequence.generated else 1
+    end = min(sequence.max_length, sequence.kv_tokens + 1)
+    return end - len(sequence.token_ids) if sequence.generated else 1

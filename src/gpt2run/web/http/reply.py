@@ -15,9 +15,9 @@ def compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), default=list)
 
 
-def json_reply(fields: Mapping[str, Any]) -> Response:
+def json_reply(fields: Mapping[str, Any] | list[Any]) -> Response:
     """A field that is an iterator is written as a list."""
-    if request_log.current().account.large:
+    if request_log.current().account.large and not isinstance(fields, list):
         return Response(_pieces(fields), mimetype="application/json")
     return Response(compact(fields) + "\n", mimetype="application/json")
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 from flask import Response, g, request
 
 from gpt2run import wire
 from gpt2run.client.channel import ask
-from gpt2run.client.fields import GenerationFields
+from gpt2run.client.fields import DeadlineFields, GenerationFields, parse_under
 from gpt2run.client.generation import Generation, Order
 from gpt2run.client.served_models import ServedModel, ServedModels
 from gpt2run.console.wording import excerpt
@@ -21,7 +21,6 @@ from gpt2run.web.http.budget import SMALL_BYTES, give_way
 from gpt2run.web.http.errors import api_error
 from gpt2run.web.http.reply import compact, json_reply
 
-R = TypeVar("R", bound=GenerationFields)
 Json = dict[str, Any]
 
 MOST_SHUT_OUT = 4096
@@ -33,12 +32,13 @@ class Exchange(Protocol):
     @property
     def order(self) -> Order: ...
 
-    def reply(self, generation: Generation) -> Mapping[str, Any]: ...
+    def reply(self, generation: Generation) -> Mapping[str, Any] | list[Json]: ...
 
     def events(self, generation: Generation) -> Iterator[Iterable[Json]]: ...
 
 
-ExchangeFor = Callable[[R, Mapping[str, Any], ServedModel], Exchange]
+# A type of request, and what reads one.
+Dialect = tuple[type[GenerationFields], Callable[[Any, Mapping[str, Any], ServedModel], Exchange]]
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Api:
     # Clients whose last request was refused as any other of theirs would have been.
     _shut_out: set[str] = field(default_factory=set)
 
-    def serve(self, kind: type[R], exchange_for: ExchangeFor[R]) -> Response:
+    def serve(self, choose: Callable[[Mapping[str, Any], ServedModel], Dialect]) -> Response:
         if request.method == "HEAD":
             return Response(mimetype="application/json")
         this = request_log.current()
@@ -56,18 +56,18 @@ class Api:
             ask(wire.Knock(g.client), wire.Accepted)
             self._shut_out.discard(g.client)
         with read_fields() as fields:
-            asked = kind.parse(fields)
-            deadline_s = asked.deadline_ms and asked.deadline_ms / 1000
-            model = self.models.get(asked.model, client_socket(), deadline_s)
+            first = DeadlineFields.parse(fields)
+            deadline_s = first.deadline_ms and first.deadline_ms / 1000
+            model = self.models.get(first.model, client_socket(), deadline_s)
+            kind, exchange_for = choose(fields, model)
+            asked = parse_under(model.template, kind, fields)
             exchange, stream = exchange_for(asked, fields, model), asked.stream
         job = msgspec.structs.replace(
             exchange.order.job,
-            model=model.card.name,
             incremental=stream,
             deadline_s=deadline_s,
             elapsed_s=this.elapsed_s,
             client=g.client,
-            shared_tokens=model.shared_tokens(exchange.order.job.prompts),
         )
         this.details["model"] = model.card.name
         if self.settings.log_prompts:

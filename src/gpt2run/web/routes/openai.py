@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -28,6 +28,7 @@ class Choice(TypedDict):
     text: str
     logprobs: Logprobs | None
     finish_reason: str | None  # null only in a stream
+    fields: NotRequired[dict[str, str]]
 
 
 class _Head(TypedDict):
@@ -73,7 +74,7 @@ class CompletionExchange:
         start = self._starts[piece.index // self._asked.n]
         echoes = self._asked.echo and piece.index not in self._begun
         self._begun.add(piece.index)
-        return {
+        choice: Choice = {
             "index": piece.index,
             "text": start.shown + piece.text if echoes else piece.text,
             "logprobs": None
@@ -81,6 +82,9 @@ class CompletionExchange:
             else self._logprobs(piece, start, echoes),
             "finish_reason": piece.finish,
         }
+        if piece.fields is not None:
+            choice["fields"] = piece.fields
+        return choice
 
     def _logprobs(self, piece: Piece, start: EchoedPrompt, echoes: bool) -> Logprobs:
         offsets = [len(start.shown) + offset for offset in piece.offsets]

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
+from gpt2run.client.context import Context
 from gpt2run.client.errors import ApiError
 from gpt2run.client.fields import (
     IS_NUMBER,
@@ -14,17 +15,16 @@ from gpt2run.client.fields import (
     Prompt,
     Samples,
     Share,
-    StopString,
     Temperature,
     fill_template,
 )
 from gpt2run.client.generation import Order
+from gpt2run.client.orders import new_tokens, order_for
 from gpt2run.client.served_models import ServedModel
 from gpt2run.console.wording import excerpt
 from gpt2run.engine.types import Job, Sampling
 from gpt2run.text.template import Template
 
-MOST_STOPS = 32
 MOST_LOGPROBS = 20
 MOST_BIASES = 1024
 MOST_SCORES = 2**18  # in a reply: sequences * scored tokens * (logprobs + 1)
@@ -33,10 +33,6 @@ Count = Annotated[int, Field(ge=0, le=2**20), IS_NUMBER]
 Penalty = Annotated[float, Field(ge=-2, le=2), IS_NUMBER]
 TokenIds = Annotated[list[StrictInt], Field(max_length=2**16, fail_fast=True)]
 _SEVERAL = Field(min_length=1, max_length=MOST_SAMPLES, fail_fast=True)
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 class StreamOptions(BaseModel):
@@ -48,16 +44,11 @@ class CompletionRequest(GenerationFields):
     prompt: (
         Prompt | Annotated[list[Prompt], _SEVERAL] | TokenIds | Annotated[list[TokenIds], _SEVERAL]
     ) = Field("", description="A text, texts, token ids, or lists of token ids.")
-    max_tokens: Count = Field(16, description="With the prompt, it must fit the window.")
+    max_tokens: Count = Field(16, description="With the prompt, it must fit the context.")
     temperature: Temperature = 1
     top_p: Share = 1
     n: Samples = Field(1, description="Samples for each prompt.")
     best_of: Samples | None = Field(None, description="Refused if above `n`.")
-    stop: Annotated[
-        list[StopString],
-        Field(max_length=MOST_STOPS, fail_fast=True),
-        BeforeValidator(_listed, json_schema_input_type=StopString | list[StopString]),
-    ] = Field([], description="The text ends before the first of these.")
     logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS), IS_NUMBER] | None = Field(
         None, description="Score each token, and list this many of the likeliest."
     )
@@ -71,7 +62,6 @@ class CompletionRequest(GenerationFields):
     user: str = Field("", description="Accepted and unused.")
     stream_options: StreamOptions = StreamOptions()
     top_k: Annotated[int, Field(ge=-1), IS_NUMBER] = Field(0, description="0 and -1 are off.")
-    min_p: Share = Field(0, description="Drop tokens below this share of the likeliest.")
     min_tokens: Count = Field(0, description="The end token cannot come before this many.")
     ignore_eos: bool = Field(False, description="Run on through the end token.")
 
@@ -89,15 +79,22 @@ def order_of(
     card, template = model.card, model.template or Template()
     _refuse_the_unsupported(asked, model)
     given = _prompts(asked, fields, model)
-    prompts = [token_ids or [card.end_id] for token_ids, _ in given]
+    memory = "" if model.template else asked.memory
+    contexts = [each.with_memory(memory, model.tokenizer, card.n_ctx) for each, _ in given]
+    prompts = [
+        each.without(each.shifted(card.n_ctx) if asked.context_shift else 0) or [card.end_id]
+        for each in contexts
+    ]
+    if asked.echo and asked.logprobs is not None and (memory or asked.context_shift):
+        raise ApiError("echo: with logprobs, it cannot go with memory or context_shift", "echo")
     require_known_ids("logit_bias", list(asked.logit_bias), card.n_vocab)
     by_template = template.length if "max_tokens" not in asked.model_fields_set else None
-    max_tokens = model.capped(by_template or asked.max_tokens)
+    max_tokens = new_tokens(model, asked, by_template or asked.max_tokens)
     if asked.min_tokens > (most := by_template or asked.max_tokens):
         message = f"min_tokens: may be at most max_tokens ({most}); got {asked.min_tokens}"
         raise ApiError(message, "min_tokens")
     longest = max(map(len, prompts))
-    if longest + max_tokens > card.n_ctx:
+    if longest + max_tokens > card.n_ctx and not asked.context_shift:
         raise ApiError(
             f"the prompt has {longest} tokens and max_tokens is {max_tokens}, but together they "
             f"may be at most {card.n_ctx}",
@@ -128,16 +125,16 @@ def order_of(
         min_tokens=asked.min_tokens,
         top_logprobs=asked.logprobs,
         score_prompt=asked.echo and asked.logprobs is not None,
+        pinned=min(each.pinned for each in contexts) if asked.context_shift else None,
     )
-    spelt = () if asked.ignore_eos else model.tokenizer.end_strings
-    stops = [stop for stop in (*asked.stop, template.end, *spelt) if stop]
     # Ids are decoded last, so that refusing too many of them is quick.
     starts = [
-        EchoedPrompt(ids, text if text is not None else model.tokenizer.decode(ids))
-        for ids, text in given
+        EchoedPrompt(ids, model.tokenizer.decode(ids) if text is None else text)
+        for (ids, *_), text in given
     ]
-    echoed = max(len(start.shown) for start in starts) * asked.echo
-    return Order(model, job, stops, template.cut, echoed), starts
+    openings = [start.shown for start in starts]
+    echoed = max(map(len, openings)) * asked.echo
+    return order_for(model, asked, job, openings, asked.stop, echoed), starts
 
 
 def require_known_ids(param: str, token_ids: list[int], n_vocab: int) -> None:
@@ -168,7 +165,7 @@ def _refuse_the_unsupported(asked: CompletionRequest, model: ServedModel) -> Non
 
 def _prompts(
     asked: CompletionRequest, fields: Mapping[str, Any], model: ServedModel
-) -> list[tuple[list[int], str | None]]:
+) -> list[tuple[Context, str | None]]:
     """Each prompt's ids, and its text for an echo if it came as text."""
     given: Any = asked.prompt
     if given == []:
@@ -176,12 +173,12 @@ def _prompts(
     prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if isinstance(prompts[0], str):
         filled = [fill_template(model.template or Template(), text, fields) for text in prompts]
-        if (length := sum(len(text) for text, _ in filled)) > 3 * MOST_PROMPT_CHARACTERS:
+        if (length := sum(len(each.prompt) for each in filled)) > 3 * MOST_PROMPT_CHARACTERS:
             most = 3 * MOST_PROMPT_CHARACTERS
             raise ApiError(f"prompt: at most {most} characters in all; got {length}", "prompt")
-        return [(model.tokenizer.encode(text), shown) for text, shown in filled]
+        return [(Context.of(each, model.tokenizer), each.opening) for each in filled]
     if model.template:
         raise ApiError("prompt: this model has a template, so it takes text and not ids", "prompt")
     for token_ids in prompts:
         require_known_ids("prompt", token_ids, model.card.n_vocab)
-    return [(ids, None) for ids in prompts]
+    return [(Context(ids, 0), None) for ids in prompts]

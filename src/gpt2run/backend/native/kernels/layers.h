@@ -71,10 +71,14 @@ struct Adjustment {
   double draw, token, penalty, addend;
 };
 
+// Rows of mask_width(vocabulary) words: a draw's number, then a bit for each token that it may pick.
+constexpr int mask_width(int vocabulary) { return 1 + (vocabulary + 31) / 32; }
+
 // Picks a token for each draw from its row of logits. A row holds `vocabulary` logits less their
 // mean, and then that mean.
 void sample(Machine machine, const float* logits, int vocabulary, const Draw* draws, int draw_count,
-            const Adjustment* adjustments, int adjustment_count, int32_t* tokens);
+            const Adjustment* adjustments, int adjustment_count, int32_t* tokens,
+            const uint32_t* masks = nullptr, int mask_count = 0);
 
 // Memory that a thread keeps between calls. Each `Purpose` has its own.
 template <class T, class Purpose>

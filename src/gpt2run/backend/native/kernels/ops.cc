@@ -219,6 +219,7 @@ struct SampleOp {
     const auto logits = call.input<float>(0, padded(vocabulary + 1));
     const auto draws = call.input<Draw>(1);
     const auto adjustments = call.input<Adjustment>(2);
+    const auto masks = call.input<uint32_t>(3, mask_width(vocabulary));
     for (const Draw* draw = draws.data; draw < draws.data + draws.rows; ++draw) {
       require(draw->row >= 0 && draw->row < logits.rows, "a draw has no row of logits");
     }
@@ -226,7 +227,7 @@ struct SampleOp {
       require(adjustment->token >= 0 && adjustment->token < vocabulary, "an adjusted token is out of range");
     }
     sample(machine, logits.data, vocabulary, draws.data, draws.rows, adjustments.data, adjustments.rows,
-           call.output<int32_t>(TF_INT32, {draws.rows}));
+           call.output<int32_t>(TF_INT32, {draws.rows}), masks.data, masks.rows);
   }
 };
 
@@ -284,7 +285,7 @@ void define(const char* name, Specs inputs, const char* output, Specs attributes
   define<AttendOp>("GptAttend", {"qkv: float", "spans: int32"}, "out: float",
                    {"kernels: string", "threads: int", "cache: int", "slot_stride: int",
                     "block_stride: int", "slots: int", "heads: int", "head_size: int", "n_ctx: int"});
-  define<SampleOp>("GptSample", {"logits: float", "draws: double", "adjustments: double"},
+  define<SampleOp>("GptSample", {"logits: float", "draws: double", "adjustments: double", "masks: int32"},
                    "tokens: int32", {"kernels: string", "threads: int", "vocabulary: int"});
   return true;
 }();

@@ -71,6 +71,14 @@ int invert(const Kernels& kernels, const float* weights, int n, float floor, dou
   return chosen;
 }
 
+void rule_out(float* logits, int n, const uint32_t* allowed) {
+  for (int first = 0; first < n; first += 32) {
+    uint32_t barred = ~allowed[first / 32];
+    if (barred == ~0u) std::fill_n(logits + first, 32, -INFINITY), barred = 0;
+    for (; barred; barred &= barred - 1) logits[first + __builtin_ctz(barred)] = -INFINITY;
+  }
+}
+
 int32_t choose(const Kernels& kernels, float* logits, int n, const Draw& draw) {
   float* maxima = scratch<float, struct Maxima>(padded(n) / kBlock);
   const float top = kernels.maximum(logits, padded(n), maxima);
@@ -97,7 +105,8 @@ int32_t choose(const Kernels& kernels, float* logits, int n, const Draw& draw) {
 }  // namespace
 
 void sample(Machine machine, const float* logits, int vocabulary, const Draw* draws, int draw_count,
-            const Adjustment* adjustments, int adjustment_count, int32_t* tokens) {
+            const Adjustment* adjustments, int adjustment_count, int32_t* tokens,
+            const uint32_t* masks, int mask_count) {
   machine.pool.run(draw_count, [&](int d) {
     const float* source = logits + size_t(draws[d].row) * padded(vocabulary + 1);
     const float mean = source[vocabulary];
@@ -111,6 +120,10 @@ void sample(Machine machine, const float* logits, int vocabulary, const Draw* dr
       const double whole = double(row[int(adjustment->token)]) + mean;
       const double penalised = whole > 0 ? whole / adjustment->penalty : whole * adjustment->penalty;
       row[int(adjustment->token)] = std::fmax(penalised - mean + adjustment->addend, -INFINITY);
+    }
+    for (int m = 0; m < mask_count; ++m) {
+      const uint32_t* mask = masks + size_t(m) * mask_width(vocabulary);
+      if (mask[0] == uint32_t(d)) rule_out(row, vocabulary, mask + 1);
     }
     tokens[d] = choose(machine.kernels, row, vocabulary, draws[d]);
   });

@@ -1,0 +1,1 @@
+"""Patterns, bans and copy limits, applied token by token in the runner."""

@@ -1,0 +1,67 @@
+"""Turns a job's constraints into what its sequences' guides share."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from gpt2run.constraints.guide import Rules, TextGuide
+from gpt2run.engine.types import Guide, Job, ModelCard
+from gpt2run.errors import UserError
+from gpt2run.text.bans import ban_list
+from gpt2run.text.corpus_index import CorpusIndex
+from gpt2run.text.vocabulary import Vocabulary, spelt_bytes
+
+if TYPE_CHECKING:
+    from gpt2run.constraints.pattern import PatternCompiler
+
+_REMEDY = "run `gpt2run prepare --corpus` with the training text, or take the key out"
+
+
+class _Tokens:
+    def __init__(self, vocabulary_json: bytes, n_vocab: int, end_ids: tuple[int, ...]) -> None:
+        vocabulary = msgspec.json.decode(vocabulary_json, type=Vocabulary)
+        self.bytes = [*map(spelt_bytes, vocabulary.tokens), *[b""] * n_vocab][:n_vocab]
+        for token in vocabulary.added:
+            self.bytes[token.id] = token.text.encode()
+        self._end_ids = end_ids
+
+    @functools.cached_property
+    def patterns(self) -> "PatternCompiler":
+        from gpt2run.constraints.pattern import PatternCompiler
+
+        return PatternCompiler(self.bytes, self._end_ids)
+
+
+_tokens = functools.lru_cache(2)(_Tokens)
+
+
+def guides_for(
+    job: Job, model: ModelCard, vocabulary_json: bytes, corpus_file: memoryview | None
+) -> Callable[[int], Guide]:
+    """Raises `UserError` if they cannot be met. A vocabulary's first pattern takes a while."""
+    asked = job.constraints
+    assert asked is not None
+    tokens = _tokens(vocabulary_json, model.n_vocab, model.end_ids)
+    pattern = corpus = None
+    if asked.regex or asked.json_schema:
+        pattern = tokens.patterns.compile(asked.regex, asked.json_schema, tuple(asked.markers))
+    if asked.max_copied_words or asked.novel:
+        if not corpus_file or len(corpus_file) % 8:
+            key = "max_copied_words" if asked.max_copied_words else "novel"
+            raise UserError(f"`{key}` needs the hashes of {model.name}'s training text: {_REMEDY}")
+        corpus = CorpusIndex(corpus_file)
+        if 0 < asked.max_copied_words < corpus.run - 1:
+            raise UserError(
+                f"`max_copied_words` is {asked.max_copied_words}, but {model.name}'s hashes find "
+                f"only runs of {corpus.run} words: {_REMEDY}"
+            )
+        if unknown := [name for name in asked.novel if not corpus.has_column(name)]:
+            raise UserError(
+                f"`novel` names {unknown[0]}, which {model.name}'s hashes lack: {_REMEDY}"
+            )
+    bans = ban_list(tuple(asked.banned)) if asked.banned else None
+    ends = model.end_ids if job.stop_at_end_token else ()
+    rules = Rules(asked, tokens.bytes, ends, pattern, bans, corpus, job.max_tokens)
+    return lambda number: TextGuide(rules, job.prompts[number], asked.openings[number])
