@@ -41,7 +41,7 @@ def test_repetition_covers_the_prompt_and_the_other_penalties_do_not():
 
 
 def test_the_end_token_is_ruled_out_for_a_while_and_looking_ahead_changes_nothing():
-    adjustments = LogitAdjustments(Sampling(logit_bias={9: 1}), [5], end_id=9, min_tokens=2)
+    adjustments = LogitAdjustments(Sampling(logit_bias={9: 1}), [5], end_ids=(9,), min_tokens=2)
     adjustments.count(3)
     assert rows(adjustments.after(4)) == {9: (1, 1)}
     assert rows(adjustments) == {9: (1, -math.inf)}

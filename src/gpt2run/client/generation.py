@@ -9,7 +9,7 @@ from msgspec import structs
 from typing_extensions import TypedDict
 
 from gpt2run import wire
-from gpt2run.client.channel import ANSWER_TIMEOUT_S, connect
+from gpt2run.client.channel import connect
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Job, Score, Update
 from gpt2run.text.continuation import Continuation
@@ -90,7 +90,7 @@ class Generation:
             # Stop strings are found here, so the tokens must come as they are made.
             job = structs.replace(order.job, incremental=True) if order.stops else order.job
             self._channel.send(wire.Submit(job))
-            self._channel.expect(wire.Accepted, ANSWER_TIMEOUT_S)
+            self._channel.expect(wire.Accepted, None, client)
         except BaseException:
             self.close()
             raise

@@ -14,6 +14,7 @@ from pathlib import Path
 from gpt2run.errors import UserError
 
 _stand_ins: dict[Path, Path] = {}
+_lasting = contextlib.ExitStack()
 
 
 def expand_home(path: str | Path) -> Path:
@@ -39,6 +40,11 @@ def scratch_folder(cache_dir: Path) -> Iterator[Path]:
     """In the cache rather than /tmp, which is often too small for a model."""
     with _own_folder(writable_folder(cache_dir / "scratch")) as folder:
         yield folder
+
+
+def lasting_folder(cache_dir: Path) -> Path:
+    """A scratch folder that goes when the process ends."""
+    return _lasting.enter_context(scratch_folder(cache_dir))
 
 
 @contextmanager
@@ -74,6 +80,7 @@ def private_folder(*parents: str | None) -> Path:
 
 @atexit.register
 def remove_stand_ins() -> None:
+    _lasting.close()
     for folder in _stand_ins.values():
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -8,9 +8,11 @@ import ctypes
 import gc
 import hashlib
 import logging
+import shutil
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpt2run.backend.base import SessionBackend
@@ -21,7 +23,7 @@ from gpt2run.engine.types import Backend, ModelCard, Refusal, Refused
 from gpt2run.errors import UserError
 from gpt2run.host import machine
 from gpt2run.host.child import call_in_child
-from gpt2run.host.folders import scratch_folder, writable_folder
+from gpt2run.host.folders import lasting_folder, scratch_folder, writable_folder
 from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
 from gpt2run.models.cache import Conversion
 from gpt2run.models.memory import MemoryBudget, MemoryPlan, resident_bytes
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 VOCABULARIES_KEPT = 8
+DOWNLOADS_AT_ONCE = 4
 # A model that failed is not fetched again for this long, however often it is asked for.
 FAILURE_KEPT_S = 10
 
@@ -64,6 +67,7 @@ class Catalogue:
         self.device = Device(settings)
         self._lock = threading.Lock()
         self._spare: dict[str, Bundle] = {}  # the last one fetched, which is often opened next
+        self._downloads: dict[str, Path] = {}  # bundles kept on the disk, by source
         self._failures: dict[str, tuple[Refusal, float]] = {}  # with the time to try again
 
     def served_name(self, name: str) -> str:
@@ -82,7 +86,8 @@ class Catalogue:
             share(key, bundle.vocabulary_json)
         try:
             precision = self.device.precision(bundle.manifest)
-            card = self._card(name, bundle, precision)
+            with self._lock:
+                card = self._card(name, bundle, precision)
         except BaseException:
             bundle.close()
             raise
@@ -95,10 +100,18 @@ class Catalogue:
             others = [pair for pair in self.vocabularies.items() if pair[0] != key]
             self.vocabularies = dict([*others, (key, bundle.vocabulary_json)][-VOCABULARIES_KEPT:])
             self.entries[name] = Entry(card, precision, bundle.manifest, key, files, corpus)
-            for unused in self._spare.values():
-                unused.close()
-            self._spare = {name: bundle}
+            # A download is kept until it is opened, unless very many are waiting.
+            remote = [n for n in self._spare if n != name and resolve.in_bucket(self.sources[n])]
+            for other in self._spare.keys() - remote[-DOWNLOADS_AT_ONCE:]:
+                self._spare.pop(other).close()
+            self._spare[name] = bundle
         return self.entries[name]
+
+    def must_download(self, name: str) -> bool:
+        """Whether opening it would wait for the network, and so hold up other models' loads."""
+        source = self.sources[name]
+        at_hand = name in self._open_bytes or name in self._spare or source in self._downloads
+        return resolve.in_bucket(source) and not at_hand
 
     def open(self, name: str) -> SessionBackend:
         """A warm backend for a model that has been fetched."""
@@ -168,7 +181,7 @@ class Catalogue:
 
     def _obtain(self, source: str) -> Bundle:
         """Downloading and converting happen in a child. What is ready on the disk needs none."""
-        settings, path = self._settings, resolve.find_local(source)
+        settings, path = self._settings, self._downloads.get(source) or resolve.find_local(source)
         if path and is_bundle(path):
             return Bundle(path).require_precision(settings.precision)
         precision, cache = self.device.precision(), settings.cache_dir / "bundles"
@@ -180,10 +193,14 @@ class Catalogue:
         if self._open_bytes and not self.device.card:
             loaded = sum(self._open_bytes.values()) + self.plan.kv_bytes
             budget = budget.less(loaded, "lower --weights-cache, or ")
-        with scratch_folder(settings.cache_dir) as scratch:
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(scratch_folder(settings.cache_dir))
             arguments = source, settings, precision, kernels, budget, cache, scratch
             folder = self._in_child("gpt2run.prepare:prepare_for_serving", *arguments)
             bundle = Bundle(folder, written_here=True)
+            if resolve.in_bucket(source) and len(self.sources) > 1 and _has_room(folder, bundle):
+                kept = lasting_folder(settings.cache_dir)
+                self._downloads[source] = folder.rename(kept / "bundle")
             return bundle.require_precision(settings.precision)
 
     def _card(self, name: str, bundle: Bundle, precision: Precision) -> ModelCard:
@@ -228,3 +245,9 @@ class Catalogue:
             prefix_cache=native and settings.prefix_cache is not False,
             speculation=native if settings.speculation is None else settings.speculation,
         )
+
+
+def _has_room(folder: Path, bundle: Bundle) -> bool:
+    """To keep a download after its model is evicted, and still fetch others."""
+    free = shutil.disk_usage(folder).free
+    return not machine.files_take_memory() and free > 8 * bundle.manifest.weights.bytes

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from msgspec import structs
+
 from gpt2run import wire
 from gpt2run.engine.admission.costs import Costs, calibrate
 from gpt2run.engine.loop import Engine, Limits
@@ -19,7 +21,8 @@ from gpt2run.engine.residency import Load
 from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Backend, Guide, Job, Refusal, Refused, Update
 from gpt2run.errors import UserError
-from gpt2run.runner.catalogue import FAILURE_KEPT_S, Catalogue
+from gpt2run.models.sources.resolve import in_bucket
+from gpt2run.runner.catalogue import DOWNLOADS_AT_ONCE, FAILURE_KEPT_S, Catalogue
 from gpt2run.runner.metrics import Metrics
 from gpt2run.runner.rate_limit import RateLimit
 
@@ -31,7 +34,6 @@ log = logging.getLogger(__name__)
 
 # How often a request that waits for a model's first use looks at its deadline, and for a drain.
 WAKE_EVERY_S = 0.05
-FETCHES_AT_ONCE = 4  # so that a slow download holds up no other model
 
 Send = Callable[[wire.Message], None]
 
@@ -61,7 +63,8 @@ class Dispatcher:
             self.metrics.store_is_up = lambda: store.up
         self._owners: dict[SequenceGroup, tuple[Send, Reservation]] = {}
         self._loader, self._compiler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._fetcher = ThreadPoolExecutor(FETCHES_AT_ONCE)
+        self._converter = ThreadPoolExecutor(1)
+        self._downloader = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
         self._compiling: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._fetches: dict[str, asyncio.Future[None]] = {}
         self._awaiting, self._most_awaiting = 0, limits.max_batch + limits.max_queue
@@ -90,6 +93,9 @@ class Dispatcher:
 
     async def submit(self, job: Job, send: Send) -> SequenceGroup:
         card = self.catalogue.entries[self.catalogue.served_name(job.model)].card
+        started_at, loading = time.monotonic(), self.engine.scheduler.residency.loading
+        if self.catalogue.must_download(card.name) and loading != card:
+            await self._await_fetch(card.name, started_at + (job.deadline_s or math.inf))
         self.catalogue.require_no_failure(card.name)
         self._rate_limit.reserve(job)
         reservation: Reservation = []
@@ -97,6 +103,7 @@ class Dispatcher:
             guides = await self.guides(job) if job.constraints else None
             if self._store:
                 reservation = await self._store.reserve(job)
+            job = structs.replace(job, elapsed_s=job.elapsed_s + time.monotonic() - started_at)
             group = self.engine.submit(job, card, guides)
         except BaseException:
             self._settle(job, reservation, 0)
@@ -152,7 +159,9 @@ class Dispatcher:
         """One fetch serves all the requests that want it, and goes on if they leave."""
         if name not in self._fetches:
             loop = asyncio.get_running_loop()
-            self._fetches[name] = loop.run_in_executor(self._fetcher, self._fetch, name)
+            remote = in_bucket(self.catalogue.sources[name])
+            threads = self._downloader if remote else self._converter
+            self._fetches[name] = loop.run_in_executor(threads, self._fetch, name)
             self._fetches[name].add_done_callback(lambda _: self._fetches.pop(name))
         fetch = self._fetches[name]
         not_yet = Refusal("overloaded", f"the model {name} is still being fetched", FAILURE_KEPT_S)

@@ -5,6 +5,7 @@ The file is little-endian 64-bit numbers: the words in a run, and then the sorte
 
 import bisect
 import hashlib
+import itertools
 import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,9 +31,7 @@ def index_corpus(
     for name, column in (values or {}).items():
         hashes.append(_hash("column", [name]))
         hashes.extend(_hash(f"value {name}", words_of(value)) for value in column)
-    import numpy as np
-
-    return np.concatenate([np.array([run], "<u8"), np.unique(np.array(hashes, "<u8"))]).tobytes()
+    return array("Q", [run, *(each for each, _ in itertools.groupby(sorted(hashes)))]).tobytes()
 
 
 class CorpusIndex:

@@ -165,13 +165,13 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True):
             if value != rules[name].default and value not in rules[name].allowed:
                 self._require_harmless(name, value)
         head, is_head, rest = "", True, ""
-        for text, name, *_ in string.Formatter().parse(self.prompt):
-            if is_head and name == "prefix":
+        for text, field, *_ in string.Formatter().parse(self.prompt):
+            if is_head and field == "prefix":
                 head, is_head = head + text, False
             elif is_head:
-                head += text + values.get(name or "", "")
+                head += text + values.get(field or "", "")
             else:
-                rest += text + values.get(name or "", "")
+                rest += text + values.get(field or "", "")
         return Filled(head, values["prefix"], rest, self.reply.format_map(values))
 
     def _require_harmless(self, name: str, value: str) -> None:

@@ -42,7 +42,7 @@ class NativeBackend(SessionBackend):
 
     def run(self, batch: Batch, with_logits: bool) -> tuple[list[int], "Floats | None"]:
         fetches = [self._tokens, self._logits] if with_logits else [self._tokens]
-        tables = list(zip(batch[:5], COLUMNS, strict=True))
+        tables: list[tuple[Any, int]] = list(zip(batch[:5], COLUMNS, strict=True))
         tables += [
             (batch.masks, 1 + mask_bytes(self.n_vocab) // 4),
             (array("i", [batch.screened]), 1),
