@@ -12,7 +12,7 @@ from gpt2run.models.precision import Precision, Wanted, choose_precision
 from gpt2run.models.sources.local import adapter_base, visible
 
 # Raise this whenever the same files convert to another result, so that an upgrade converts again.
-CONVERTER_VERSION = 2
+CONVERTER_VERSION = 3
 
 
 class Conversion:

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 SMALLEST_VOCABULARY = 8192  # below it, the candidates would be too much of the layer
+WIDEST = 4096  # whose coarse scores fit 16 bits
 STEP = 0.996  # in deviations: the best for rounding normal values to four levels
 
 
 def screen_layout(shape: Shape) -> dict[str, Place]:
     inputs, outputs = padded(shape.n_embd), padded(shape.n_vocab + 1)
-    coarse = Place(0, "u1", (outputs // BLOCK, inputs // 16, BLOCK, 4))
+    coarse = Place(0, "u1", (outputs // BLOCK, inputs // 4, BLOCK))
     scale = Place(coarse.end, "<f4", (outputs,))
     return {
         "coarse": coarse,
@@ -28,7 +29,8 @@ def screen_layout(shape: Shape) -> dict[str, Place]:
 
 
 def screen_bytes(shape: Shape) -> int:
-    return screen_layout(shape)["rows"].end if shape.n_vocab >= SMALLEST_VOCABULARY else 0
+    suits = shape.n_vocab >= SMALLEST_VOCABULARY and shape.n_embd <= WIDEST
+    return screen_layout(shape)["rows"].end if suits else 0
 
 
 def screen_arrays(strips: "NDArray[Any]", scale: Floats, width: int) -> list["NDArray[Any]"]:
@@ -36,7 +38,7 @@ def screen_arrays(strips: "NDArray[Any]", scale: Floats, width: int) -> list["ND
     import numpy as np
 
     rows = strips.transpose(0, 2, 1, 3).reshape(scale.size, -1)
-    coarse = np.empty((len(strips), rows.shape[1] // 16, BLOCK, 4), np.uint8)
+    coarse = np.empty((len(strips), rows.shape[1] // 4, BLOCK), np.uint8)
     coarse_scale = np.empty_like(scale)
     for number in range(len(strips)):
         tokens = slice(number * BLOCK, (number + 1) * BLOCK)
@@ -47,7 +49,7 @@ def screen_arrays(strips: "NDArray[Any]", scale: Floats, width: int) -> list["ND
         # This scale makes a token's coarse score unbiased when the input points its way.
         agreement = np.maximum((centred * weights[:, :width]).sum(axis=1), 1e-9)
         coarse_scale[tokens] = scale[tokens] * (weights**2).sum(axis=1) / agreement
-        fours = levels.astype(np.uint8).reshape(BLOCK, -1, 4, 4)
-        packed = sum(fours[:, :, step] << 2 * step for step in range(4))
-        coarse[number] = np.transpose(packed, (1, 0, 2))
+        fours = levels.astype(np.uint8).reshape(2, BLOCK // 2, -1, 4)
+        packed = sum(fours[..., step] << 2 * step for step in range(4))
+        coarse[number] = np.transpose(packed).reshape(-1, BLOCK)  # outputs 0, 32, 1, 33, ...
     return [coarse, coarse_scale, rows]

@@ -46,23 +46,23 @@ inline void store_bytes(int8_t* p, Vec whole) {
 
 inline Ints load_bytes(const uint8_t* p) { return _mm256_loadu_si256(reinterpret_cast<const Ints*>(p)); }
 inline Ints load_weights(const uint8_t* p) { return load_bytes(p); }
-inline Ints two_bits(Ints bytes, int shift) {
-  return _mm256_and_si256(_mm256_srli_epi16(bytes, shift), _mm256_set1_epi8(3));
+inline Ints load_table(const uint8_t* p) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
 }
+inline Ints shuffle_bytes(Ints table, Ints indices) { return _mm256_shuffle_epi8(table, indices); }
+// Emits nothing, but keeps the compiler from regrouping sums and running out of registers.
+inline void settle(Ints& sum) { asm("" : "+x"(sum)); }
 // For each of the first four of kRunSpan values, its sum with those 8, then 4 and 12, later.
 inline Vec sum_runs(const Vec* x) {
   const Vec eight = x[0] + x[1];
   return eight + _mm256_permute2f128_ps(eight, eight, 1);
 }
 
-// The sums are in assembly so that the compiler does not regroup them and run out of registers.
 inline void dot_pairs(Ints& dots, Ints a, Ints b) {
-  asm("vpaddd %1, %0, %0" : "+x"(dots) : "x"(_mm256_madd_epi16(a, b)));
+  settle(dots = _mm256_add_epi32(dots, _mm256_madd_epi16(a, b)));
 }
 inline void dot_bytes(Ints& partial, Ints weights, Ints values) {
-  Ints products = _mm256_maddubs_epi16(weights, values);
-  asm("vpaddw %1, %0, %0" : "+x"(products) : "x"(partial));
-  partial = products;
+  settle(partial = _mm256_add_epi16(partial, _mm256_maddubs_epi16(weights, values)));
 }
 inline void add_partial(Ints& dots, Ints partial) {
   dots = _mm256_add_epi32(dots, _mm256_madd_epi16(partial, _mm256_set1_epi16(1)));

@@ -38,9 +38,10 @@ inline void store_bytes(int8_t* p, Vec whole) {
 
 inline Ints load_bytes(const uint8_t* p) { return _mm512_loadu_si512(p); }
 inline Ints load_weights(const uint8_t* p) { return load_bytes(p); }
-inline Ints two_bits(Ints bytes, int shift) {
-  return _mm512_and_si512(_mm512_srli_epi16(bytes, shift), _mm512_set1_epi8(3));
+inline Ints load_table(const uint8_t* p) {
+  return _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
 }
+inline Ints shuffle_bytes(Ints table, Ints indices) { return _mm512_shuffle_epi8(table, indices); }
 // For each of the first four of kRunSpan values, its sum with those 8, then 4 and 12, later.
 inline Vec sum_runs(const Vec* x) {
   const Vec eight = x[0] + _mm512_shuffle_f32x4(x[0], x[0], 0x4E);

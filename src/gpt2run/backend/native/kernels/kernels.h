@@ -39,9 +39,16 @@ struct Block {
   int32_t offset;  // -kWeightZero * sum(values): cancels the weights' zero point
 };
 
-// Coarse weights take two bits, and stand for their value less kCoarseZero. They are stored as
-// [strip][input / 16][kBlock outputs][4 inputs], with inputs 4, 8 and 12 later in the higher bits.
+// Coarse weights take two bits, and stand for their value less kCoarseZero. A byte holds four inputs
+// of one output, the first in its lowest bits. They are stored as [strip][input / 4][kBlock outputs],
+// with the outputs in the order 0, 32, 1, 33 and so on.
 constexpr float kCoarseZero = 1.5f;
+// For a pair of activations, their rounded products with each of the 16 pairs of coarse weights,
+// plus kTableZero. Looking one up does two products, and eight of them add up within a byte.
+constexpr int kTableZero = 15;
+struct PairTable {
+  uint8_t entries[16];
+};
 
 // kBlock values of a query or of attention's weights. These take 16 bits, since one position often
 // has a thousand times the weight of its neighbours.
@@ -60,9 +67,9 @@ struct Kernels {
   // sums[rows][kBlock] = in[blocks][stride] x one strip, for the first `rows` of `stride`.
   void (*multiply)(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
                    float* sums);
-  // The same, with a strip of coarse weights.
-  void (*multiply_coarse)(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
-                          float* sums);
+  // sums[rows][kBlock] = each output's entries in tables[rows][n / 2], for a strip of coarse weights.
+  // `n` is at most 4096.
+  void (*look_up)(const uint8_t* strip, const PairTable* tables, int n, int rows, uint16_t* sums);
   // One row of a strip: out = gelu?(sums * scale + bias) + residual, which may be null.
   void (*finish)(const float* sums, const float* scale, const float* bias, bool gelu,
                  const float* residual, float* out);

@@ -37,7 +37,11 @@ inline Ints load_bytes(const uint8_t* p) { return vreinterpretq_s32_u8(vld1q_u8(
 inline Ints load_weights(const uint8_t* p) {
   return vreinterpretq_s32_u8(veorq_u8(vld1q_u8(p), vdupq_n_u8(kWeightZero)));
 }
-inline Ints two_bits(Ints bytes, int shift) { return (bytes >> shift) & splat_int(0x03030303); }
+inline Ints load_table(const uint8_t* p) { return load_bytes(p); }
+inline Ints shuffle_bytes(Ints table, Ints indices) {
+  return vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(indices)));
+}
+inline void settle(Ints&) {}
 inline int16x4_t to_shorts(Vec x) { return vqmovn_s32(vcvtnq_s32_f32(x)); }
 inline void store_shorts(int16_t* p, Vec x) { vst1_s16(p, to_shorts(x)); }
 inline void store_bytes(int8_t* p, Vec whole) {

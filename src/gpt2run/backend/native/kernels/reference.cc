@@ -45,37 +45,32 @@ void quantise(const float* x, int n, Block* out, int stride) {
   }
 }
 
-// weight(b, i, o) is that of block b's input i for output o. Each block's sum is exact.
-template <class Weight>
-void multiply_by(Weight weight, const Block* in, int blocks, int stride, int rows, float* sums) {
+void multiply(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
+              float* sums) {
   std::fill_n(sums, rows * kBlock, 0.0f);
-  for (int b = 0; b < blocks; ++b) {
+  for (int b = 0; b < blocks; ++b, strip += kBlockBytes) {
     for (int r = 0; r < rows; ++r) {
       const Block& block = in[b * stride + r];
       for (int o = 0; o < kBlock; ++o) {
-        float dot = 0;
-        for (int i = 0; i < kBlock; ++i) dot += block.values[i] * weight(b, i, o);
-        sums[r * kBlock + o] = std::fma(dot, block.scale, sums[r * kBlock + o]);
+        int32_t dot = 0;
+        for (int i = 0; i < kBlock; ++i) {
+          dot += block.values[i] * (strip[(i / 4 * kBlock + o) * 4 + i % 4] - kWeightZero);
+        }
+        sums[r * kBlock + o] = std::fma(float(dot), block.scale, sums[r * kBlock + o]);
       }
     }
   }
 }
 
-void multiply(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
-              float* sums) {
-  const auto weight = [&](int b, int i, int o) {
-    return strip[b * kBlockBytes + (i / 4 * kBlock + o) * 4 + i % 4] - kWeightZero;
-  };
-  multiply_by(weight, in, blocks, stride, rows, sums);
-}
-
-void multiply_coarse(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
-                     float* sums) {
-  const auto weight = [&](int b, int i, int o) {
-    const uint8_t four = strip[b * kBlockBytes / 4 + (i / 16 * kBlock + o) * 4 + i % 4];
-    return (four >> (i / 4 % 4 * 2) & 3) - kCoarseZero;
-  };
-  multiply_by(weight, in, blocks, stride, rows, sums);
+void look_up(const uint8_t* strip, const PairTable* tables, int n, int rows, uint16_t* sums) {
+  std::fill_n(sums, rows * kBlock, 0);
+  for (int i = 0; i < rows * kBlock; ++i) {
+    const int r = i / kBlock, o = i % kBlock;
+    for (int pair = 0; pair < n / 2; ++pair) {
+      const uint8_t four = strip[pair / 2 * kBlock + o % 32 * 2 + o / 32];
+      sums[i] += tables[r * n / 2 + pair].entries[four >> pair % 2 * 4 & 15];
+    }
+  }
 }
 
 void finish(const float* sums, const float* scale, const float* bias, bool gelu,
@@ -136,7 +131,7 @@ float exponentiate(float* x, int n, float top, float factor) {
 
 }  // namespace
 
-extern const Kernels reference = {normalise,     quantise,      multiply, multiply_coarse, finish, narrow,
+extern const Kernels reference = {normalise,     quantise,      multiply, look_up, finish, narrow,
                                   quantise_wide, multiply_wide, maximum,  exponentiate,    mass};
 
 }  // namespace gpt2run

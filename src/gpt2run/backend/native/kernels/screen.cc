@@ -20,11 +20,30 @@ Words load_words(const uint8_t* p) {
   return words;
 }
 
+// One row's tables, from its blocks. Returns what one step of an entry stands for.
+float tabulate(const Block* in, int blocks, int stride, PairTable* tables) {
+  const auto value = [&](int i) { return in[i / kBlock * stride].values[i % kBlock] * in[i / kBlock * stride].scale; };
+  float peak = 1e-30f;
+  for (int i = 0; i < blocks * kBlock; i += 2) {
+    peak = std::max(peak, kCoarseZero * (std::fabs(value(i)) + std::fabs(value(i + 1))));
+  }
+  const float factor = std::isfinite(peak) ? kTableZero / peak : 0;
+  for (int i = 0; i < blocks * kBlock; i += 2) {
+    const auto scaled = [&](float x) { return std::fabs(x) <= peak && factor ? x * factor : 0; };
+    const float first = scaled(value(i)), second = scaled(value(i + 1));
+    for (int e = 0; e < 16; ++e) {
+      const float sum = first * (e % 4 - kCoarseZero) + second * (e / 4 - kCoarseZero);
+      tables[i / 2].entries[e] = uint8_t(int(sum + (kTableZero + 0.5f)));
+    }
+  }
+  return peak / kTableZero;
+}
+
 // About `wanted` of the scores reach it.
 float floor_for(const float* scores, int n, int wanted) {
   float* sample = scratch<float, struct Sample>(n / kSampleEvery + 1);
   int count = 0;
-  for (int i = 0; i < n; i += kSampleEvery) sample[count++] = std::fmax(scores[i], -INFINITY);
+  for (int i = 0; i < n; i += kSampleEvery) sample[count++] = scores[i] == scores[i] ? scores[i] : -INFINITY;
   float* nth = sample + std::min(wanted / kSampleEvery, count - 1);
   std::nth_element(sample, nth, sample + count, std::greater<float>());
   return *nth;
@@ -59,17 +78,27 @@ void screen(Machine machine, const Linear& layer, const Screen& screen, const fl
   const int vocabulary = layer.outputs - 1, strips = outputs / kBlock;
   const Block* quantised = quantise_input(machine, layer, x, rows);
 
+  PairTable* tables = scratch<PairTable, struct Tables>(size_t(rows) * inputs / 2);
+  std::vector<float> steps(rows);
+  machine.pool.run(rows, [&](int r) {
+    steps[r] = tabulate(quantised + r, blocks, rows, tables + size_t(r) * inputs / 2);
+  });
+
   machine.pool.run((strips + kStripsPerTask - 1) / kStripsPerTask, [&](int task) {
-    alignas(64) float sums[kRowsPerPass][kBlock];
+    alignas(64) uint16_t sums[kRowsPerPass][kBlock];
     const int end = std::min(strips, (task + 1) * kStripsPerTask) * kBlock;
     for (int column = task * kStripsPerTask * kBlock; column < end; column += kBlock) {
       for (int first = 0; first < rows; first += kRowsPerPass) {
         const int count = std::min(kRowsPerPass, rows - first);
-        kernels.multiply_coarse(screen.coarse + size_t(column) * inputs / 4, quantised + first,
-                                blocks, rows, count, sums[0]);
+        kernels.look_up(screen.coarse + size_t(column) * inputs / 4,
+                        tables + size_t(first) * inputs / 2, inputs, count, sums[0]);
+        const float *scale = screen.coarse_scale + column, *bias = layer.bias + column;
         for (int r = 0; r < count; ++r) {
-          kernels.finish(sums[r], screen.coarse_scale + column, layer.bias + column, false, nullptr,
-                         out + size_t(first + r) * outputs + column);
+          float* __restrict scores = out + size_t(first + r) * outputs + column;
+          const float step = steps[first + r];
+          for (int o = 0; o < kBlock; ++o) {
+            scores[o] = float(sums[r][o] - kTableZero * inputs / 2) * step * scale[o] + bias[o];
+          }
         }
       }
     }
@@ -84,9 +113,15 @@ void screen(Machine machine, const Linear& layer, const Screen& screen, const fl
     int32_t* ids = all_ids + size_t(r) * stride;
     const float floor = floor_for(scores, vocabulary, screen.candidates);
     int count = 0;
-    for (int id = 0; id < vocabulary; ++id) {
-      ids[count] = id;
-      count += scores[id] >= floor;
+    std::fill(scores + vocabulary, scores + outputs, NAN);
+    for (int first = 0; first < outputs; first += 16) {
+      int reach = 0;
+#pragma GCC unroll 1
+      for (int i = 0; i < 16; ++i) reach += scores[first + i] >= floor;
+      for (int id = first; reach && id < first + 16; ++id) {
+        ids[count] = id;
+        count += scores[id] >= floor;
+      }
     }
     std::fill_n(ids + count, 2 * kBlock, 0);
     std::fill(scores, scores + outputs, -INFINITY);

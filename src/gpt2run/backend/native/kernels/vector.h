@@ -116,12 +116,10 @@ constexpr int columns_for(int rows) {
 }
 
 // sums[Rows][kBlock] += in[Rows] x one block of weights.
-template <int Rows, bool Coarse>
+template <int Rows>
 inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahead, float* sums) {
   constexpr int kColumns = columns_for(Rows), kPasses = kVecs / kColumns;
-  // Two bits times a byte can be added up in 16 bits for a whole block.
-  constexpr bool kInRuns = kNarrowPartials && !Coarse;
-  constexpr int kSteps = kInRuns ? kRunSpan / 4 : kBlock / 4;
+  constexpr int kSteps = kNarrowPartials ? kRunSpan / 4 : kBlock / 4;
 #pragma GCC unroll 1
   for (int pass = 0; pass < kPasses; ++pass) {
     const int first = pass * kColumns * kLanes;
@@ -133,7 +131,7 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
       for (int i = 0; i < Rows * kColumns; ++i) {
         const Block& row = in[i / kColumns];
         partials[i / kColumns][i % kColumns] =
-            kInRuns ? splat_word(row.run_offsets[start / kSteps]) : splat_int(0);
+            kNarrowPartials ? splat_word(row.run_offsets[start / kSteps]) : splat_int(0);
       }
 #pragma GCC unroll 16
       for (int step = start; step < start + kSteps; ++step) {
@@ -141,8 +139,8 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
         Ints stored[kColumns];
 #pragma GCC unroll 16
         for (int c = 0; c < kColumns; ++c) {
-          const uint8_t* at = weights + ((Coarse ? step / 4 : step) * kBlock + first + c * kLanes) * 4;
-          stored[c] = Coarse ? two_bits(load_bytes(at), step % 4 * 2) : load_weights(at);
+          const uint8_t* at = weights + (step * kBlock + first + c * kLanes) * 4;
+          stored[c] = load_weights(at);
         }
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r) {
@@ -154,7 +152,7 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
 #pragma GCC unroll 16
       for (int i = 0; i < Rows * kColumns; ++i) {
         const int r = i / kColumns, c = i % kColumns;
-        const bool offset = !Coarse && !kInRuns && !kSignedWeights;
+        const bool offset = !kNarrowPartials && !kSignedWeights;
         if (start == 0) dots[r][c] = splat_int(offset ? in[r].offset : 0);
         add_partial(dots[r][c], partials[r][c]);
       }
@@ -162,10 +160,8 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
 #pragma GCC unroll 16
     for (int i = 0; i < Rows * kColumns; ++i) {
       const int r = i / kColumns, c = i % kColumns;
-      Vec dot = to_floats(dots[r][c]);
-      if (Coarse) dot += splat(in[r].offset * (kCoarseZero / kWeightZero));
       float* sum = sums + r * kBlock + first + c * kLanes;
-      store(sum, fma(dot, splat(in[r].scale), load(sum)));
+      store(sum, fma(to_floats(dots[r][c]), splat(in[r].scale), load(sum)));
     }
   }
 }
@@ -173,25 +169,80 @@ inline void multiply_tile(const uint8_t* weights, const Block* in, Prefetch ahea
 // One sequence is bound by memory, so the weights a little further on are always on their way.
 constexpr int kPrefetchBytes = 2 * kBlockBytes;
 
-template <bool Coarse>
 void multiply(const uint8_t* strip, const Block* in, int blocks, int stride, int rows,
               float* sums) {
-  constexpr int kBytes = Coarse ? kBlockBytes / 4 : kBlockBytes;
   for (int i = 0; i < rows * kBlock; i += kLanes) store(sums + i, Vec{});
   // A block of weights stays in the first-level cache while tiles of four rows pass over it. A
   // tile takes 16 steps, so up to four tiles share the work of asking for a later block's 64 lines.
-  const int lines = Coarse || rows > 12 ? 1 : rows > 4 ? 2 : 4;
-  for (int b = 0; b < blocks; ++b, strip += kBytes, in += stride) {
+  const int lines = rows > 12 ? 1 : rows > 4 ? 2 : 4;
+  for (int b = 0; b < blocks; ++b, strip += kBlockBytes, in += stride) {
     for (int r = 0; r < rows; r += 4) {
       const int asked = r / 4 * 16 * lines * 64;
-      const Prefetch ahead = {strip + kPrefetchBytes + asked, asked < kBytes ? lines : 0};
+      const Prefetch ahead = {strip + kPrefetchBytes + asked, asked < kBlockBytes ? lines : 0};
       float* tile = sums + r * kBlock;
       switch (rows - r) {
-        case 1: multiply_tile<1, Coarse>(strip, in + r, ahead, tile); break;
-        case 2: multiply_tile<2, Coarse>(strip, in + r, ahead, tile); break;
-        case 3: multiply_tile<3, Coarse>(strip, in + r, ahead, tile); break;
-        default: multiply_tile<4, Coarse>(strip, in + r, ahead, tile);
+        case 1: multiply_tile<1>(strip, in + r, ahead, tile); break;
+        case 2: multiply_tile<2>(strip, in + r, ahead, tile); break;
+        case 3: multiply_tile<3>(strip, in + r, ahead, tile); break;
+        default: multiply_tile<4>(strip, in + r, ahead, tile);
       }
+    }
+  }
+}
+
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+using Shorts = uint16_t __attribute__((vector_size(sizeof(Ints))));
+
+template <int Rows>
+inline void look_up_tile(const uint8_t* strip, const PairTable* tables, int n, uint16_t* sums) {
+  constexpr int kWidth = kBlock / sizeof(Bytes);
+  // Of each 16-bit lane, the whole and its upper byte. The lower byte's sum is their difference.
+  Shorts wholes[Rows][kWidth] = {}, uppers[Rows][kWidth] = {};
+  for (int first = 0; first < n / 2; first += 8, strip += 4 * kBlock) {
+    Bytes partials[Rows][kWidth];
+#pragma GCC unroll 8
+    for (int pair = 0; pair < 8; ++pair) {
+      if (pair % 2) __builtin_prefetch(strip + kPrefetchBytes + pair / 2 * kBlock, 0, 2);
+      Ints indices[kWidth];
+#pragma GCC unroll 4
+      for (int w = 0; w < kWidth; ++w) {
+        const Shorts fours = Shorts(load_bytes(strip + pair / 2 * kBlock + w * sizeof(Bytes)));
+        indices[w] = Ints((fours >> pair % 2 * 4) & 0x0F0F);
+      }
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) {
+        const Ints table = load_table(tables[r * n / 2 + first + pair].entries);
+#pragma GCC unroll 4
+        for (int w = 0; w < kWidth; ++w) {
+          const Bytes found = Bytes(shuffle_bytes(table, indices[w]));
+          Ints sum = Ints(pair ? partials[r][w] + found : found);
+          settle(sum);
+          partials[r][w] = Bytes(sum);
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Rows * kWidth; ++i) {
+      wholes[i / kWidth][i % kWidth] += Shorts(partials[i / kWidth][i % kWidth]);
+      uppers[i / kWidth][i % kWidth] += Shorts(partials[i / kWidth][i % kWidth]) >> 8;
+    }
+  }
+  for (int i = 0; i < Rows * kWidth; ++i) {
+    const Shorts upper = uppers[i / kWidth][i % kWidth];
+    const Shorts lower = wholes[i / kWidth][i % kWidth] - (upper << 8);
+    uint16_t* out = sums + i / kWidth * kBlock + i % kWidth * sizeof(Bytes) / 2;
+    __builtin_memcpy(out, &lower, sizeof lower);
+    __builtin_memcpy(out + kBlock / 2, &upper, sizeof upper);
+  }
+}
+
+void look_up(const uint8_t* strip, const PairTable* tables, int n, int rows, uint16_t* sums) {
+  for (; rows > 0; rows -= 4, tables += 4 * n / 2, sums += 4 * kBlock) {
+    switch (rows) {
+      case 1: look_up_tile<1>(strip, tables, n, sums); break;
+      case 2: look_up_tile<2>(strip, tables, n, sums); break;
+      case 3: look_up_tile<3>(strip, tables, n, sums); break;
+      default: look_up_tile<4>(strip, tables, n, sums);
     }
   }
 }
@@ -297,5 +348,5 @@ float mass(const float* x, int n, float floor) {
   });
 }
 
-constexpr Kernels kVector = {normalise,     quantise,      multiply<false>, multiply<true>, finish, narrow,
+constexpr Kernels kVector = {normalise,     quantise,      multiply, look_up, finish, narrow,
                              quantise_wide, multiply_wide, maximum,         exponentiate,   mass};
