@@ -1,6 +1,7 @@
-"""The runner process: `python -m gpt2run.runner FD`, where FD is a socket to gunicorn's master.
+"""The runner process: `python -m gpt2run.runner FD`, where FD is a socket to its master.
 
-It is crash-only. Any failure ends the process, and the master then ends the container.
+The master is gunicorn's, or a program that called `gpt2run.load`.
+The runner is crash-only. Any failure ends the process, and the master then ends the container.
 """
 
 import asyncio
@@ -135,6 +136,9 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, _carry_on)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs to a terminal from the background
     threading.Thread(target=_open_tensorflow_early, daemon=True).start()
+    # The copy has a low number. A master with many open files passes one too high for `select`.
+    with socket.socket(fileno=int(sys.argv[1])) as inherited:
+        to_master = inherited.dup()
     with contextlib.suppress(RunnerGone):
-        Runner(Channel(socket.socket(fileno=int(sys.argv[1])))).run()
+        Runner(Channel(to_master)).run()
     os._exit(0)  # without waiting for those libraries

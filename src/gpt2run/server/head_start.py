@@ -4,7 +4,9 @@ The runner is the longer half of a start, so `gpt2run serve` launches it before 
 This module must therefore import next to nothing.
 """
 
+import fcntl
 import gc
+import os
 import socket
 import subprocess
 import sys
@@ -26,12 +28,29 @@ def take_runner() -> Runner:
 
 
 def _launch() -> Runner:
-    ours, theirs = socket.socketpair()
+    stdout, stderr = _ours_or_none(1), _ours_or_none(2)
+    ours, theirs = map(_above_standard_streams, socket.socketpair())
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gpt2run.runner", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
             pass_fds=[theirs.fileno()],
             process_group=0,  # so that Ctrl-C reaches only the master
         )
     return process, ours
+
+
+def _ours_or_none(stream: int) -> int | None:
+    """A daemon may have closed its standard streams, and the runner needs some."""
+    try:
+        return None if os.get_inheritable(stream) else subprocess.DEVNULL
+    except OSError:
+        return subprocess.DEVNULL
+
+
+def _above_standard_streams(end: socket.socket) -> socket.socket:
+    """With the number of a closed stream, it would be sent whatever is printed."""
+    with end:
+        return socket.socket(fileno=fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3))

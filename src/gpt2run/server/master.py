@@ -23,7 +23,7 @@ from gpt2run.host.logs import configure_logging
 from gpt2run.server.supervisor import Supervisor
 from gpt2run.server.worker import KEEP_ALIVE_S, adjust
 from gpt2run.settings import Settings
-from gpt2run.wire import Probe, Status
+from gpt2run.wire import SOCKET_VARIABLE, Probe, Status
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +76,7 @@ class Master:
             self._runner = Supervisor(
                 self.settings.model_copy(update={"workers": arbiter.cfg.workers})
             )
+            os.environ[SOCKET_VARIABLE] = self._runner.address
             try:
                 app = arbiter.app.wsgi()  # the workers' imports overlap with the runner's
                 self._installed = importlib.metadata.entry_points()

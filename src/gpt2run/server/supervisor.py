@@ -1,7 +1,6 @@
 """Starts the runner and watches it, from the process that owns it."""
 
 import contextlib
-import os
 import shutil
 import signal
 import subprocess
@@ -28,10 +27,10 @@ class Supervisor:
         self._stall_s = settings.stall_s
         # A socket's path must be short, which TMPDIR often is not.
         self._folder = private_folder("/tmp", "/dev/shm", None)
-        path = os.environ[wire.SOCKET_VARIABLE] = str(self._folder / "runner")
+        self.address = str(self._folder / "runner")
         self._process, ours = take_runner()
         self._channel = Channel(ours)
-        self._channel.send(wire.Configure(settings.model_dump_json(), path))
+        self._channel.send(wire.Configure(settings.model_dump_json(), self.address))
         self._silent_s, self._checked_at = 0.0, time.monotonic()
 
     def wait_until_warm(self, meanwhile: Callable[[str, bytes], object] | None = None) -> None:

@@ -1,0 +1,1 @@
+"""Writes many items to a file, for `gpt2run generate --count`."""

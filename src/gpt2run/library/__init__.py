@@ -1,0 +1,1 @@
+"""`gpt2run.load`: a model for a Python program, with no HTTP."""

@@ -1,0 +1,165 @@
+"""A runner that belongs to this process: its life, and calls to it from any thread."""
+
+import difflib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from gpt2run import wire
+from gpt2run.client.channel import RunnerGone, ask
+from gpt2run.client.errors import ApiError
+from gpt2run.client.fields import MOST_SAMPLES, RESERVED_FIELDS, ModelFields, parse_under
+from gpt2run.client.generation import Generation, Order
+from gpt2run.client.request import GenerateExchange, GenerateRequest, exchange_for
+from gpt2run.client.served_models import ServedModels
+from gpt2run.engine.types import Refused
+from gpt2run.errors import UserError
+from gpt2run.library.errors import LoadError, ModelClosedError, RequestError
+from gpt2run.library.reply import Reply
+from gpt2run.server.supervisor import Supervisor
+from gpt2run.settings import Settings
+from gpt2run.text.template import Template
+
+# There is one caller, who would rather wait than be refused.
+PATIENT = {"max_queue": MOST_SAMPLES, "deadline_ms": 0}
+KNOCK_EVERY_S = 0.05
+
+_supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for supervisor in _supervisors:
+        supervisor.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+def _stop(supervisor: Supervisor, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a forked child may use the model, but does not own it
+        supervisor.stop()
+
+
+class OwnRunner:
+    """It ends when it is closed or collected, or when this process ends in any way."""
+
+    def __init__(self, settings: Settings) -> None:
+        unlimited = settings.model_copy(update={"rate_limit": None, "rate_limit_store": None})
+        try:
+            self._supervisor = Supervisor(unlimited)
+        except (UserError, RunnerGone, OSError) as error:
+            raise LoadError(f"cannot start the model's process: {error}") from None
+        _supervisors.add(self._supervisor)
+        self._finalizer = weakref.finalize(self, _stop, self._supervisor, os.getpid())
+        self._turn, self._asking_why = threading.Lock(), threading.Lock()
+        self._trouble: str | None = None
+        address = self._supervisor.address
+        try:
+            models = ServedModels(settings.template, RESERVED_FIELDS, settings.max_length, address)
+            self._supervisor.wait_until_warm(models.learn_vocabulary)
+            models.require_templates_used(models.names())
+            self.template = models.get().template or Template()  # the default model's
+            self.max_batch = int(ask(wire.Probe(), wire.Status, address=address).facts["max_batch"])
+        except BaseException as error:
+            self.close()
+            if isinstance(error, UserError | ApiError | Refused | RunnerGone):
+                raise LoadError(str(error)) from None
+            raise
+        self._models = models
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def generate(self, fields: Mapping[str, Any]) -> Reply:
+        with self._public_errors():
+            exchange = self._exchange(fields, incremental=False)
+            with closing(self._submit(exchange.order)) as generation:
+                return Reply._of(exchange.reply(generation))
+
+    def stream(self, fields: Mapping[str, Any]) -> Generator[str, None, None]:
+        """The fields are checked now, and the work starts when the first piece is asked for."""
+        with self._public_errors():
+            exchange = self._exchange(fields, incremental=True)
+        if (samples := exchange.order.job.size) > 1:
+            raise RequestError(f"nsamples: a stream has one text; got {samples}", "nsamples")
+        return self._pieces(exchange)
+
+    def _pieces(self, exchange: GenerateExchange) -> Generator[str, None, None]:
+        with self._public_errors(), closing(self._submit(exchange.order)) as generation:
+            for events in exchange.events(generation):
+                yield from (event["text"] for event in events if event["text"])
+
+    def _exchange(self, fields: Mapping[str, Any], incremental: bool) -> GenerateExchange:
+        model = self._models.get(ModelFields.parse(dict(fields)).model)
+        _require_known(fields, model.template or Template())
+        asked = parse_under(model.template, GenerateRequest, fields)
+        exchange = exchange_for(asked, fields, model)
+        job = structs.replace(
+            exchange.order.job,
+            model=model.card.name,
+            incremental=incremental,
+            deadline_s=asked.deadline_ms and asked.deadline_ms / 1000,
+        )
+        return replace(exchange, order=replace(exchange.order, job=job))
+
+    def _submit(self, order: Order) -> Generation:
+        """Waits for a place. Callers take turns, so that small ones cannot starve a large one."""
+        began_at, deadline_s = time.monotonic(), order.job.deadline_s
+        if self._turn.acquire(timeout=deadline_s or -1):
+            try:
+                while (waited_s := time.monotonic() - began_at) < (deadline_s or float("inf")):
+                    job = structs.replace(order.job, elapsed_s=waited_s)
+                    try:
+                        return Generation(replace(order, job=job))
+                    except Refused as refused:
+                        if refused.refusal.code != "overloaded":
+                            raise
+                    time.sleep(KNOCK_EVERY_S)
+            finally:
+                self._turn.release()
+        raise RequestError("the model was too busy to meet deadline_ms", code="overloaded")
+
+    @contextmanager
+    def _public_errors(self) -> Iterator[None]:
+        try:
+            if self.closed:
+                raise RunnerGone
+            yield
+        except ApiError as error:
+            raise RequestError(str(error), error.param, error.code) from None
+        except Refused as error:
+            raise RequestError(str(error), code=error.refusal.code) from None
+        except RunnerGone as error:
+            raise ModelClosedError(self._why_gone() or str(error)) from None
+
+    def _why_gone(self) -> str | None:
+        with self._asking_why:
+            if not self.closed and not self._trouble:
+                try:
+                    self._trouble = self._supervisor.trouble()
+                except ValueError:  # its socket was closed, by another thread or by a fork
+                    return None
+            return "the model has been closed" if self.closed else self._trouble
+
+
+def _require_known(fields: Mapping[str, Any], template: Template) -> None:
+    """HTTP ignores unknown fields for its old clients' sake. In a program they are mistakes."""
+    known = {*GenerateRequest.model_fields, "prompt", *template.fields} - {"stream"}
+    if unknown := fields.keys() - known:
+        name = min(unknown)
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(sorted(known))}"
+        if name == "stream":
+            hint = "call the model's stream method"
+        raise RequestError(f"{name}: is not a field; {hint}", name)
