@@ -57,7 +57,8 @@ class ItemFile:
 
     def _take_up(self) -> list[Row]:
         self._file.seek(0)
-        data = self._file.read()
+        if codecs.BOM_UTF8.startswith(data := self._file.read()):
+            data = b""
         if not (contents := self._read_utf8(data)):
             try:
                 text = decode_text(data)
