@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpt2run.cli import main
+from gpt2run.settings import flag
 from tests.support.server import GPT2RUN, wait_until
 
 
@@ -72,3 +74,36 @@ def test_an_interrupted_run_leaves_whole_items_and_no_process(tiny_model, tmp_pa
 def test_wrong_flags_are_refused_before_loading(flags, cause):
     done = generate("--model", "/absent", *flags.split())
     assert (done.exit_code, cause in done.stderr) == (1, True), done.output
+
+
+def test_a_pattern_gives_the_columns(tiny_model, tmp_path):
+    (template := tmp_path / "t.toml").write_text(
+        "length = 8\npattern = '(?P<name>[a-f]{2}) (?P<sum>=[0-9]{1,9});'\n"
+    )
+    out = tmp_path / "items.jsonl"
+    flags = ["--model", tiny_model, "--template", template]
+    for _ in range(2):
+        done = generate(*flags, "--count=8", "--unique=name", "--seed=1", "--out", out)
+        assert done.exit_code == 0, done.output
+    rows = list(map(json.loads, out.read_bytes().splitlines()))
+    assert len({row["name"] for row in rows}) == len(rows) == 16
+    assert all(re.fullmatch(r"=\d{1,4}", row["sum"]) for row in rows)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": "a", "memory": "m", "context_shift": True, "length": 200, "min_p": 0.1},
+        {"regex": "[a-d ]{30}", "bad_words": ["a", "b"], "stop": ["dd", "cc"], "length": 40},
+        {"no_repeat_ngram_size": 2, "finish_sentence": True, "top_k": 1, "length": 20},
+        {"response_format": {"type": "json_object"}, "length": 20},
+    ],
+)
+def test_flags_mean_what_the_routes_fields_do(tiny_model, tiny_server, fields):
+    flags = []
+    for name, value in fields.items():
+        for each in value if isinstance(value, list) else [value]:
+            text = each if isinstance(each, str) else json.dumps(each)
+            flags.append(flag(name) if each is True else f"{flag(name)}={text}")
+    done = generate("--model", tiny_model, "--seed=3", *flags)
+    assert done.stdout_bytes.decode() == tiny_server.generate(seed=3, **fields)["text"] + "\n"

@@ -110,7 +110,8 @@ class JsonLines:
         self.columns = columns
 
     def read(self, text: str) -> Contents:
-        rows, lines = [], text.split("\n")
+        rows: list[Row] = []
+        lines = text.split("\n")
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue

@@ -20,7 +20,7 @@ from gpt2run.text.template import Template
 # Replies are taken in order, so that a seed repeats. With this many batches asked for, a long
 # item at the front does not leave the batch short.
 BATCHES_AHEAD = 8
-_ENDINGS = ("truncate", "stop", "regex", "response_format")
+_ENDINGS = ("truncate", "stop", "regex")
 _ADVICE = {
     "repeated": "Raise --temperature, or train on more examples.",
     "unfinished": "Raise --length or the template's length, or train for longer.",
@@ -53,8 +53,7 @@ class Recipe:
     def flaw(self, reply: Reply) -> str | None:
         if reply.finish_reason == "content_filter":
             return "filtered"
-        has_an_end = self.template.end or self.template.pattern or any(map(self._own, _ENDINGS))
-        if reply.finish_reason not in (("stop",) if has_an_end else ("stop", "length")):
+        if reply.finish_reason not in (("stop",) if self._has_an_end else ("stop", "length")):
             return "unfinished"
         if self.groups and reply.fields is None:
             return "unfinished"
@@ -67,6 +66,13 @@ class Recipe:
         if not self.groups:
             return row | {self.columns[-1]: reply.text.strip()}
         return row | {name: ((reply.fields or {}).get(name) or "").strip() for name in self.groups}
+
+    @property
+    def _has_an_end(self) -> bool:
+        """If not, the length is the only end that an item can have."""
+        is_json = (self._own("response_format") or {}).get("type", "text") != "text"
+        is_marked = self.template.end or self.template.pattern
+        return bool(is_json or is_marked or any(map(self._own, _ENDINGS)))
 
     def _own(self, name: str) -> Any:
         """A request field, unless the template has taken its name."""

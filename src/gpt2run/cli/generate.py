@@ -98,7 +98,7 @@ def _request_fields(flags: dict[str, Any]) -> dict[str, Any]:
     from gpt2run.client.errors import ApiError
     from gpt2run.client.request import GenerateRequest
 
-    fields = {
+    fields: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in flags.items()
         if value or name == "include_prefix"

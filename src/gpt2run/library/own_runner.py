@@ -107,7 +107,6 @@ class OwnRunner:
         exchange = exchange_for(asked, fields, model)
         job = structs.replace(
             exchange.order.job,
-            model=model.card.name,
             incremental=incremental,
             deadline_s=asked.deadline_ms and asked.deadline_ms / 1000,
         )
@@ -155,7 +154,7 @@ class OwnRunner:
 
 def _require_known(fields: Mapping[str, Any], template: Template) -> None:
     """HTTP ignores unknown fields for its old clients' sake. In a program they are mistakes."""
-    known = {*GenerateRequest.model_fields, "prompt", *template.fields} - {"stream"}
+    known = {*GenerateRequest.model_fields, *template.fields} - {"stream"}
     if unknown := fields.keys() - known:
         name = min(unknown)
         close = difflib.get_close_matches(name, known, n=1)
