@@ -78,7 +78,7 @@ def test_wrong_flags_are_refused_before_loading(flags, cause):
 
 def test_a_pattern_gives_the_columns(tiny_model, tmp_path):
     (template := tmp_path / "t.toml").write_text(
-        "length = 8\npattern = '(?P<name>[a-f]{2}) (?P<sum>=[0-9]{1,9});'\n"
+        "length = 12\npattern = '(?P<name>[a-f]{2}) (?P<sum>=[0-9]{1,4});'\n"
     )
     out = tmp_path / "items.jsonl"
     flags = ["--model", tiny_model, "--template", template]
