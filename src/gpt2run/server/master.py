@@ -6,6 +6,7 @@ import gc
 import importlib.metadata
 import logging
 import os
+import re
 import signal
 import socket
 from typing import Any
@@ -116,7 +117,14 @@ class Master:
         arbiter.handle_int = arbiter.handle_term
 
     def when_ready(self, arbiter: Any) -> None:
-        log.info("Listening at %s", ", ".join(map(str, arbiter.LISTENERS)))
+        addresses = [str(listener) for listener in arbiter.LISTENERS]
+        # No browser opens a Unix socket, and not every one opens the address for all interfaces.
+        pages = [
+            re.sub(r"//(0\.0\.0\.0|\[::\]):", "//localhost:", f"; the page is at {address}/ui")
+            for address in addresses
+            if address.startswith("http")
+        ]
+        log.info("Listening at %s%s", ", ".join(addresses), "".join(pages[:1]))
         on_knative = {"K_SERVICE", "KUBERNETES_SERVICE_HOST"} <= os.environ.keys()
         if on_knative and self.settings.rate_limit and not self.settings.api_keys:
             log.warning(

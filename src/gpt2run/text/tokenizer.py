@@ -26,6 +26,7 @@ class Tokenizer:
         self.leading_ids = tuple(vocabulary.leading_ids)
         self.trailing_ids = tuple(vocabulary.trailing_ids)
         self.end_strings: tuple[str, ...] = vocabulary.end_strings
+        self.turn_marker = vocabulary.turn_marker
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Pass false for a part of a prompt, to leave out `leading_ids` and `trailing_ids`."""

@@ -51,6 +51,7 @@ class Vocabulary(Struct, frozen=True):
     trailing_ids: list[int] = []  # and after it
     more_end_ids: list[int] = []  # these end a text, as the shape's `end_id` does
     stop_strings: list[str] = []  # as the model declares them
+    turn_marker: str = ""  # what follows each turn, if the model is for dialogue
 
     @property
     def end_strings(self) -> tuple[str, ...]:

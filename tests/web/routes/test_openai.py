@@ -115,7 +115,7 @@ def test_a_bad_request(tiny_server, fields, param, words):
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
 
 
-def test_models_are_listed_and_chat_points_to_completions(tiny_server):
+def test_models_are_listed_and_responses_points_to_completions(tiny_server):
     client = client_of(tiny_server)
     assert (
         [model.id for model in client.models.list()]
@@ -123,7 +123,7 @@ def test_models_are_listed_and_chat_points_to_completions(tiny_server):
         == [client.models.retrieve("a/b").id]
     )
     with pytest.raises(openai.BadRequestError, match="/v1/completions"):
-        client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "hi"}])
+        client.responses.create(model="tiny", input="hi")
 
 
 def test_the_client_raises_its_own_error_for_each_other_kind(slow_model):

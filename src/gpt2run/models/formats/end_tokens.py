@@ -10,6 +10,7 @@ from gpt2run.console.wording import excerpt
 from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.stored import StoredModel
 from gpt2run.models.formats.tokenizer_options import read_options, text_of
+from gpt2run.models.formats.turn_marker import declared_turn_marker
 from gpt2run.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,10 @@ def with_declared_ends(
             ", ".join(unused),
         )
     strings = [text for text in _listed(generation, "stop_strings", str, file) if text]
-    return msgspec.structs.replace(vocabulary, more_end_ids=more, stop_strings=strings)
+    marker = declared_turn_marker(tokenizer_folder, stored.config, vocabulary.tokens[end_id])
+    return msgspec.structs.replace(
+        vocabulary, more_end_ids=more, stop_strings=strings, turn_marker=marker
+    )
 
 
 def _listed(config: dict[str, Any], key: str, kind: type, file: Path) -> list[Any]:

@@ -1,6 +1,8 @@
 """Turns whatever a route raised into a JSON error."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from flask import Response, g, jsonify
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
@@ -39,10 +41,18 @@ def api_error(error: Exception) -> ApiError:
     return ApiError("the server failed; its log has the cause", code="internal_error")
 
 
+def error_body(failure: ApiError, hugging_face: bool) -> Mapping[str, Any]:
+    if not hugging_face:
+        return failure.body()
+    kind = {400: "validation", 429: "overloaded"}.get(failure.status, "generation")
+    return {"error": str(failure), "error_type": kind, "code": failure.code}
+
+
 def error_response(error: Exception) -> Response:
     failure = api_error(error)
     g.record.outcome = failure.code
-    response = jsonify(failure.body())
-    response.status_code = failure.status
+    hugging_face = g.get("hugging_face", False)
+    response = jsonify(error_body(failure, hugging_face))
+    response.status_code = 422 if hugging_face and failure.status == 400 else failure.status
     response.headers.update(failure.headers)
     return response

@@ -19,6 +19,10 @@ _POSTS: dict[str, tuple[str, type[BaseModel], type]] = {
     "/tokenize": ("Text to token ids.", TokenizeRequest, Tokens),
     "/detokenize": ("Token ids to text.", DetokenizeRequest, Text),
 }
+_HUGGING_FACE = (
+    "A body with `inputs` and no `prefix` is in Hugging Face's dialect, and is answered in the "
+    "forms of TGI and of the hosted Inference API."
+)
 _GETS = {
     "/v1/models": ("The models, the default first.", "application/json"),
     "/health": ("Whether the model's process answers.", "application/json"),
@@ -29,14 +33,19 @@ _GETS = {
 
 @functools.cache
 def document() -> Json:
-    types: list[type] = [Error, *(kind for post in _POSTS.values() for kind in post[1:])]
+    from gpt2run.web.routes.chat import ChatCompletion
+    from gpt2run.web.routes.chat_request import ChatRequest
+
+    chat = ("Write a chat's next turn, in OpenAI's API.", ChatRequest, ChatCompletion)
+    posts = _POSTS | {"/v1/chat/completions": chat}
+    types: list[type] = [Error, *(kind for post in posts.values() for kind in post[1:])]
     _, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in types],
         ref_template="#/components/schemas/{model}",
     )
     schemas = definitions["$defs"]
     paths: dict[str, Json] = {}
-    for path, (summary, asked, reply) in _POSTS.items():
+    for path, (summary, asked, reply) in posts.items():
         content: Json = _json(reply) | (
             {"text/event-stream": {}} if "stream" in asked.model_fields else {}
         )
@@ -46,6 +55,7 @@ def document() -> Json:
         if asked is GenerateRequest:
             fields = schemas[asked.__name__]["properties"].items()
             parameters = [{"name": name, "in": "query", "schema": each} for name, each in fields]
+            paths[path]["post"]["description"] = _HUGGING_FACE
             paths[path]["get"] = _operation(summary, content) | {"parameters": parameters}
     for path, (summary, media_type) in _GETS.items():
         paths[path] = {"get": _operation(summary, {media_type: {}})}

@@ -1,0 +1,41 @@
+"""Which dialect a request is in. The rarer ones are imported when they are first used."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+from flask import g, request
+
+from gpt2run.client.errors import ApiError
+from gpt2run.client.request import GenerateRequest, exchange_for
+from gpt2run.client.served_models import ServedModel
+from gpt2run.web.routes.dialect import Dialect
+
+
+def for_generate(fields: Mapping[str, Any], model: ServedModel) -> Dialect:
+    is_the_templates = model.template and "inputs" in model.template.fields
+    if request.method != "POST" or "inputs" not in fields or "prefix" in fields or is_the_templates:
+        return GenerateRequest, exchange_for
+    from gpt2run.web.routes.hugging_face import TextGenerationExchange
+    from gpt2run.web.routes.hugging_face_request import TextGenerationRequest
+
+    g.hugging_face = True
+    # The hosted API was one address, which answered with a list. InferenceClient is given such an
+    # address too, but it is written for TGI, and its callers expect TGI's defaults.
+    bare = request.path == "/"
+    hosted = bare and "hf_hub/" not in request.headers.get("User-Agent", "")
+    return TextGenerationRequest, partial(TextGenerationExchange, listed=bare, hosted=hosted)
+
+
+def for_chat(fields: Mapping[str, Any], model: ServedModel) -> Dialect:
+    from gpt2run.web.routes.chat import ChatExchange
+    from gpt2run.web.routes.chat_request import ChatRequest
+
+    return ChatRequest, ChatExchange
+
+
+def refuse_responses() -> NoReturn:
+    raise ApiError(
+        "there is no Responses API. Send messages to /v1/chat/completions, or a prompt to "
+        "/v1/completions."
+    )
