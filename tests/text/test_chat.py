@@ -18,10 +18,10 @@ FORMATS = [
 @given(st.data())
 def test_no_message_keeps_a_marker(chat, data):
     halves = [half for m in chat.markers for half in (m, m.upper(), m[:3], m[3:], m[4:])]
-    content = "".join(data.draw(st.lists(st.sampled_from([*halves, "\n", " ", "a"]), max_size=9)))
+    content = "".join(data.draw(st.lists(st.sampled_from([*halves, "\n", " ", "é"]), max_size=9)))
     cleaned = chat.without_markers(content)
     assert not any(marker.lower() in cleaned.lower() for marker in chat.markers)
-    assert cleaned.count("a") >= content.count("a") - content.count("an")
+    assert cleaned.count("é") == content.count("é")
 
 
 def test_plain_text_is_left_alone_and_lookalikes_are_not():

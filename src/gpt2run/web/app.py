@@ -9,7 +9,6 @@ from flask import Flask
 from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from gpt2run.client import request
 from gpt2run.client.fields import RESERVED_FIELDS
 from gpt2run.client.request import GenerateRequest
 from gpt2run.client.served_models import ServedModels
@@ -17,10 +16,10 @@ from gpt2run.settings import Settings
 from gpt2run.web.http import request_log
 from gpt2run.web.http.access import Access
 from gpt2run.web.http.errors import error_response
-from gpt2run.web.routes import openapi, probes, tokenize, ui
+from gpt2run.web.routes import choice, openapi, probes, to_page, tokenize, ui
 from gpt2run.web.routes.dialect import Api
 from gpt2run.web.routes.models import list_models, one_model
-from gpt2run.web.routes.openai import CompletionExchange, refuse_chat
+from gpt2run.web.routes.openai import CompletionExchange
 from gpt2run.web.routes.openai_request import CompletionRequest
 
 
@@ -38,8 +37,10 @@ def build_app(settings: Settings) -> Flask:
         max_age=3600,
     )
     app.before_request(request_log.begin)
+    app.before_request(to_page.redirect_a_browser)
     app.before_request(Access(settings).check)
     app.after_request(request_log.end)
+    app.after_request(to_page.link_to_the_page)
     app.register_error_handler(Exception, error_response)
 
     models = ServedModels(settings.template, RESERVED_FIELDS, settings.max_length)
@@ -51,19 +52,14 @@ def build_app(settings: Settings) -> Flask:
         for path in paths or [f"/{name}"]:
             app.add_url_rule(path, name, view, methods=methods.split())
 
-    route(
-        "generate",
-        partial(api.serve, lambda *_: (GenerateRequest, request.exchange_for)),
-        "GET POST",
-        "/",
-        "/generate",
-    )
+    route("generate", partial(api.serve, choice.for_generate), "GET POST", "/", "/generate")
     route(
         "v1/completions",
         partial(api.serve, lambda *_: (CompletionRequest, CompletionExchange)),
         "POST",
     )
-    route("chat", refuse_chat, "POST", "/v1/chat/completions", "/v1/responses")
+    route("v1/chat/completions", partial(api.serve, choice.for_chat), "POST")
+    route("v1/responses", choice.refuse_responses, "POST")
     route("v1/models", partial(list_models, models), "GET")
     route("model", partial(one_model, models), "GET", "/v1/models/<path:name>")
     route("tokenize", partial(tokenize.tokenize, models), "POST")

@@ -18,7 +18,7 @@ from gpt2run.settings import Settings
 from gpt2run.web.http import request_log
 from gpt2run.web.http.body import client_socket, read_fields
 from gpt2run.web.http.budget import SMALL_BYTES, give_way
-from gpt2run.web.http.errors import api_error
+from gpt2run.web.http.errors import api_error, error_body
 from gpt2run.web.http.reply import compact, json_reply
 
 Json = dict[str, Any]
@@ -79,7 +79,8 @@ class Api:
             _conclude(this, generation)
             return json_reply(reply)
         this.outcome = "client_left"  # until the stream has been written to its end
-        response = Response(_stream(exchange, generation, this), mimetype="text/event-stream")
+        events = _stream(exchange, generation, this, g.get("hugging_face", False))
+        response = Response(events, mimetype="text/event-stream")
         response.headers["X-Accel-Buffering"] = "no"
         response.call_on_close(generation.close)
         return response
@@ -96,7 +97,7 @@ class Api:
 
 
 def _stream(
-    exchange: Exchange, generation: Generation, this: request_log.RequestRecord
+    exchange: Exchange, generation: Generation, this: request_log.RequestRecord, hugging_face: bool
 ) -> Iterator[str]:
     yield ""  # sends the headers, so that a client in the queue knows that it is in
     try:
@@ -113,10 +114,11 @@ def _stream(
     except Exception as error:  # a stream that merely closed would be taken for a success
         failure = api_error(error)
         this.outcome = failure.code
-        yield _event(failure.body())
+        yield _event(error_body(failure, hugging_face))
     else:
         _conclude(this, generation)
-        yield "data: [DONE]\n\n"
+        if not hugging_face:  # TGI sends none, and its older clients would read it as JSON
+            yield "data: [DONE]\n\n"
 
 
 def _event(value: Mapping[str, Any]) -> str:

@@ -3,11 +3,10 @@
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NoReturn, NotRequired
+from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from gpt2run.client.errors import ApiError
 from gpt2run.client.generation import Generation, Listed, Piece, Usage
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Score
@@ -114,10 +113,3 @@ class CompletionExchange:
             return data.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def refuse_chat() -> NoReturn:
-    raise ApiError(
-        "GPT-2 continues a text and has no chat format. Send a prompt to /v1/completions "
-        "(`client.completions.create`)."
-    )

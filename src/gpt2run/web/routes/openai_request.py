@@ -23,7 +23,7 @@ from gpt2run.client.orders import new_tokens, order_for
 from gpt2run.client.served_models import ServedModel
 from gpt2run.console.wording import excerpt
 from gpt2run.engine.types import Job, Sampling
-from gpt2run.text.template import Template
+from gpt2run.text.template import Filled, Template
 
 MOST_LOGPROBS = 20
 MOST_BIASES = 1024
@@ -40,30 +40,42 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class CompletionRequest(GenerationFields):
-    prompt: (
-        Prompt | Annotated[list[Prompt], _SEVERAL] | TokenIds | Annotated[list[TokenIds], _SEVERAL]
-    ) = Field("", description="A text, texts, token ids, or lists of token ids.")
-    max_tokens: Count = Field(16, description="With the prompt, it must fit the context.")
+class SamplingFields(GenerationFields):
+    """What a chat and a completion have in common."""
+
     temperature: Temperature = 1
     top_p: Share = 1
     n: Samples = Field(1, description="Samples for each prompt.")
-    best_of: Samples | None = Field(None, description="Refused if above `n`.")
-    logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS), IS_NUMBER] | None = Field(
-        None, description="Score each token, and list this many of the likeliest."
-    )
-    echo: bool = Field(False, description="Start the text, and any scores, with the prompt.")
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100), IS_NUMBER]] = Field(
         {}, max_length=MOST_BIASES, description="Added to the logits, by token id."
     )
-    suffix: str = Field("", description="Refused unless empty: GPT-2 cannot fill in.")
     user: str = Field("", description="Accepted and unused.")
     stream_options: StreamOptions = StreamOptions()
     top_k: Annotated[int, Field(ge=-1), IS_NUMBER] = Field(0, description="0 and -1 are off.")
     min_tokens: Count = Field(0, description="The end token cannot come before this many.")
     ignore_eos: bool = Field(False, description="Run on through the end token.")
+
+
+class CompletionRequest(SamplingFields):
+    prompt: (
+        Prompt | Annotated[list[Prompt], _SEVERAL] | TokenIds | Annotated[list[TokenIds], _SEVERAL]
+    ) = Field("", description="A text, texts, token ids, or lists of token ids.")
+    max_tokens: Count = Field(16, description="With the prompt, it must fit the context.")
+    best_of: Samples | None = Field(None, description="Refused if above `n`.")
+    logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS), IS_NUMBER] | None = Field(
+        None, description="Score each token, and list this many of the likeliest."
+    )
+    echo: bool = Field(False, description="Start the text, and any scores, with the prompt.")
+    suffix: str = Field("", description="Refused unless empty: GPT-2 cannot fill in.")
+
+
+def as_completion(asked: GenerationFields, **values: Any) -> CompletionRequest:
+    """Another dialect's request: `values`, and the valid fields that it gave under these names."""
+    names = asked.model_fields_set & CompletionRequest.model_fields.keys() | {"seed"}
+    given = {name: getattr(asked, name) for name in names}
+    return CompletionRequest.model_construct(**given | values)
 
 
 class EchoedPrompt(NamedTuple):
@@ -74,11 +86,17 @@ class EchoedPrompt(NamedTuple):
 
 
 def order_of(
-    asked: CompletionRequest, fields: Mapping[str, Any], model: ServedModel
+    asked: CompletionRequest,
+    fields: Mapping[str, Any],
+    model: ServedModel,
+    chat: Filled | None = None,
 ) -> tuple[Order, list[EchoedPrompt]]:
+    """A chat has filled the template itself, and takes the place of `prompt`."""
     card, template = model.card, model.template or Template()
     _refuse_the_unsupported(asked, model)
-    given = _prompts(asked, fields, model)
+    given: list[tuple[Context, str | None]] = (
+        [(Context.of(chat, model.tokenizer), "")] if chat else _prompts(asked, fields, model)
+    )
     memory = "" if model.template else asked.memory
     contexts = [each.with_memory(memory, model.tokenizer, card.n_ctx) for each, _ in given]
     prompts = [
