@@ -37,6 +37,11 @@ def conversation(
             system += chat.turn(role, content)
     own_fields = {name: rule for name, rule in template.fields.items() if name != "prefix"}
     around = fill_template(structs.replace(template, fields=own_fields), "", fields)
+    for name, rule in own_fields.items():
+        value = str(fields.get(name) or "")
+        is_free = value != rule.default and not rule.allowed
+        if is_free and any(marker.lower() in value.lower() for marker in chat.markers):
+            raise ApiError(f"{name}: may not hold a turn marker", name)
     head, tail = around.head + system, around.tail + chat.cue
     room -= len(model.tokenizer.encode(head + tail))
     kept = latest_turns(turns, room, lambda turn: len(model.tokenizer.encode(turn, False)))

@@ -56,9 +56,8 @@ class Chat(Struct, frozen=True, forbid_unknown_fields=True):
     def markers(self) -> list[str]:
         """What tells one turn from the next. White space counts only where nothing else does."""
         found = [part.strip() for role in ROLES for part in self._around(role)]
-        for role, following in (("user", "assistant"), ("assistant", "user")):
-            if (between := self._around(role)[1] + self._around(following)[0]).isspace():
-                found.append(between)
+        user, assistant = self._around("user"), self._around("assistant")
+        found += filter(str.isspace, (user[1] + assistant[0], assistant[1] + user[0]))
         return list(dict.fromkeys(filter(None, found)))
 
     def without_markers(self, content: str, others: Iterable[str] = ()) -> str:

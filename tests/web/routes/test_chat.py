@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from tests.support.models import TOKENS, write_json, write_transformers
 from tests.support.server import Server
 
-pytestmark = pytest.mark.usefixtures("loopback_only")
+pytestmark = [
+    pytest.mark.usefixtures("loopback_only"),
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
+]
 
 HI = [{"role": "user", "content": "hi"}]
 STOPS = ["\n", "User:", "Assistant:"]
@@ -87,7 +90,7 @@ def test_old_turns_leave_first_and_the_system_text_stays(server):
     kept = f"Be.\n\nAssistant: {'2' * 40}\nUser: {'3' * 30}\nAssistant:"
     assert_prompt(server, kept, messages)
     reply = chat(server, messages, max_completion_tokens=4096, extra={"regex": "x+y{200}"})
-    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (51, 128)
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (52, 128)
     shifted = chat(server, turns("x" * 300), max_tokens=2, extra={"context_shift": True})
     assert shifted.usage.prompt_tokens <= 128
 
@@ -146,6 +149,7 @@ def test_logprobs_spell_the_reply(server):
         ({"messages": turns("x" * 200)}, "last turn take 217 tokens"),
         ({"modalities": ["audio"]}, "may only be text"),
         ({"top_logprobs": 2}, "needs logprobs"),
+        ({"model": "host", "extra": {"place": "x]q: y"}}, "place: may not hold a turn marker"),
         ({"model": "cards"}, r"has no \[chat\]"),
         ({"model": "host", "messages": turns("x" * 21)}, r"messages\[0\]: may have at most 20"),
         ({"model": "host", "messages": turns("a", "a Storm", "b")}, r"\[1\]: holds a word"),

@@ -125,7 +125,7 @@ def test_under_templates_and_with_a_key(tiny_model, tmp_path):
         'prompt = "hidden{parameters}{prefix}"\nreply = "{parameters}{prefix}"\nlength = 3\n'
         "[fields.parameters]"
     )
-    models = f"a={tiny_model},b={tiny_model}"
+    models = f"a={tiny_model},b={tiny_model},c={tiny_model}"
     with Server(model=models, template=tmp_path, api_keys="k" * 20) as server:
 
         def post(**body):
@@ -135,6 +135,6 @@ def test_under_templates_and_with_a_key(tiny_model, tmp_path):
         [result] = post(model="b", inputs="y", parameters="x").json()
         assert result["generated_text"].startswith("xy")
         assert len(result["generated_text"]) <= 2 + 3 * 4
-        assert generate(server, path="/?model=b", token="k" * 20) != ""
+        assert generate(server, path="/?model=c", token="k" * 20) != ""
         with pytest.raises(HfHubHTTPError, match="401"):
             generate(server)
