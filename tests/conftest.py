@@ -8,6 +8,7 @@ from pathlib import Path
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["STORAGE_EMULATOR_HOST"] = "http://127.0.0.1:9"
 os.environ["GCE_METADATA_HOST"] = os.environ["GCE_METADATA_IP"] = "127.0.0.1:9"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or its client fetches a registry before any request
 TEST_DATA = os.environ.get("GPT2RUN_TEST_DATA")
 for name in list(os.environ):
     if name in ("GOOGLE_APPLICATION_CREDENTIALS", "PORT") or (

@@ -1,13 +1,11 @@
 import socket
 
 import pytest
-from huggingface_hub import constants
 
 
 @pytest.fixture
 def loopback_only(monkeypatch):
     """Keeps other makers' clients from looking anything up, and fails a test in which one tries."""
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)  # or it fetches a registry
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("no_proxy", "*")
     elsewhere, look_up = [], socket.getaddrinfo
