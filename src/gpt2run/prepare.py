@@ -2,7 +2,9 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,13 +19,21 @@ from gpt2run.host import machine
 from gpt2run.host.folders import scratch_folder, staged
 from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
 from gpt2run.models.bundle.tensors import as_checkpoint
-from gpt2run.models.bundle.writer import require_replaceable, write_bundle, write_manifest
+from gpt2run.models.bundle.writer import add_file, require_replaceable, write_bundle, write_manifest
 from gpt2run.models.cache import Conversion
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.memory import MemoryBudget, conversion_bytes
 from gpt2run.models.precision import Precision, choose_precision, warn_of_harm
 from gpt2run.models.reading import read_model
+from gpt2run.models.rule_files import (
+    bundled_rule_files,
+    read_rule_files,
+    require_enforceable,
+    template_among,
+)
 from gpt2run.models.sources import resolve
+from gpt2run.text.corpus_index import CORPUS_FILE
+from gpt2run.text.template import TEMPLATE_FILE, Template
 
 if TYPE_CHECKING:
     from gpt2run.settings import Settings
@@ -33,12 +43,27 @@ log = logging.getLogger(__name__)
 CALIBRATION_TOKENS = 128
 
 
-def prepare(source: str, out: Path, settings: "Settings", gpu: bool = False) -> BundleManifest:
-    """A bundle may be for another machine, so what this one has plays no part in `auto`."""
+def prepare(
+    source: str,
+    out: Path,
+    settings: "Settings",
+    gpu: bool = False,
+    index: Callable[[Template | None], bytes] | None = None,
+) -> BundleManifest:
+    """A bundle may be for another machine, so what this one has plays no part in `auto`.
+
+    `index` is given the model's template, and returns the hashes of its training text.
+    """
     precision = choose_precision(settings.precision, gpu)
     with staged(out, require_replaceable) as stage, scratch_folder(settings.cache_dir) as scratch:
         path = resolve.fetch(source, scratch)
         model = read_model(path, scratch)
+        rules = _rules_of(model)
+        template = template_among(rules, source)
+        if index:
+            rules[CORPUS_FILE] = index(template)
+        if template and not settings.template:  # which would take its place
+            require_enforceable(template, rules, source)
         if not isinstance(model, Bundle):
             label = _describe(path, model)
         elif model.precision == "float32" and settings.precision not in ("auto", "float32"):
@@ -47,7 +72,11 @@ def prepare(source: str, out: Path, settings: "Settings", gpu: bool = False) -> 
             model.require_precision(settings.precision)
             for name in model.manifest.file_names:
                 shutil.copyfile(model.folder / name, stage / name)
-            return model.manifest
+            manifest = model.manifest
+            for name, data in rules.items():
+                manifest = add_file(stage, manifest, name, data)
+            return manifest
+        model = replace(model, files=model.files | rules)
         try:
             native = precision == "int8"
             kernels = load_kernels(settings.cache_dir, settings.kernels) if native else None
@@ -90,6 +119,15 @@ def prepare_for_serving(
     with staged(folder, require_replaceable) as stage:
         _convert(model, stage, precision, _describe(path, model), kernels, settings)
     return folder
+
+
+def _rules_of(model: Checkpoint | Bundle) -> dict[str, bytes]:
+    """A template that was put into a bundle's folder afterwards counts too."""
+    if not isinstance(model, Bundle):
+        return dict(model.files)
+    listed = model.manifest.files
+    added = {} if TEMPLATE_FILE in listed else read_rule_files(model.folder)
+    return added | bundled_rule_files(model.folder, listed)
 
 
 def _convert(

@@ -20,6 +20,16 @@ class _Several(click.ParamType):  # type: ignore[type-arg]
         return [self._each.convert(part, parameter, context) for part in value.split(",")]
 
 
+def _fields(context: Any, parameter: Any, pairs: tuple[str, ...]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals or name in fields:
+            raise click.BadParameter(f"expected NAME=VALUE, once for each name; got {pair!r}")
+        fields[name] = value
+    return fields
+
+
 @click.command("bench", context_settings={"show_default": True})
 @click.argument("url")
 @click.option(
@@ -42,6 +52,14 @@ class _Several(click.ParamType):  # type: ignore[type-arg]
 @click.option("--deadline-ms", type=COUNT, help="Sent with each request; goodput counts by it.")
 @click.option("--stream", is_flag=True, help="Stream, and report the time to the first token.")
 @click.option("--model", default="", help="One of the server's models.")
+@click.option(
+    "--field",
+    "fields",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_fields,
+    help="A field of the model's template. By default each is drawn from its allowed values.",
+)
 @click.option("--api-key", default="", help="A bearer key, or a Cloud Run identity token.")
 @click.option("--out", type=Path, metavar="FILE", help="Save the result as JSON, for `plan`.")
 @click.option("--plot", type=Path, metavar="FILE", help="Save a plot. It needs matplotlib.")

@@ -154,7 +154,7 @@ def _prepare(
     """All that can be refused without converting a model is refused first."""
     from gpt2run.client.fields import RESERVED_FIELDS
     from gpt2run.client.served_models import ServedModels
-    from gpt2run.cloud.deploy.folder import write_folder
+    from gpt2run.cloud.deploy.folder import served_template, write_folder
     from gpt2run.cloud.deploy.live import LiveService
     from gpt2run.cloud.deploy.rollout import Rollout
     from gpt2run.cloud.market.market import load_market
@@ -162,13 +162,14 @@ def _prepare(
 
     named, models = named_sources(sources), ServedModels(choices.settings.template, RESERVED_FIELDS)
     models.require_templates_used(named)
-    templates = {name: models.template(name) for name in named}
     live = LiveService() if offline else LiveService.find(gcloud)
-    live.require_nothing_dropped(gcloud, any(templates.values()))
+    live.require_nothing_dropped(gcloud, has_template=True)  # a model may turn out to bring one
     gpu, regions = choices.uses_gpu(live), load_market().hardware.cloud_run.l4_regions
     if gpu and gcloud.region not in regions:
         raise UserError(f"Cloud Run has no L4 in {gcloud.region}; use one of {', '.join(regions)}")
     bundles = list(write_folder(folder, named, choices.settings, gpu).values())
+    templates = {name: served_template(folder, name, models.template(name)) for name in named}
+    live.require_nothing_dropped(gcloud, any(templates.values()))
     service = choices.service(live, bundles, [each for each in templates.values() if each])
     return Rollout(gcloud, choices, service, live, folder, bundles[0].fingerprint, templates)
 

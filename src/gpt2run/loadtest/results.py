@@ -63,6 +63,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     stream: bool = False
     deadline_ms: int | None = None
     model: str = ""
+    fields: dict[str, str] = {}  # of its template
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -101,20 +101,43 @@ def request_fields(target: Target, workload: Workload) -> Callable[[], Json]:
     # A seed of its own, or a second run would find the first one's prompts in the server's cache.
     prompts = natural_prompts(count_tokens, workload.prompt_tokens, random.getrandbits(32))
     lock = threading.Lock()
+    listed = target.ask("/v1/models")["data"]
+    listing = next((each for each in listed if each["id"] == workload.model), listed[0])
+    template = listing.get("template") or {"takes_prefix": True, "fields": []}
+    values = _template_values(template["fields"], workload.fields)
 
     def fields() -> Json:
         with lock:
             prefix = next(prompts)
-        return model | {
-            "prefix": prefix,
-            "length": workload.new_tokens,
-            "top_k": workload.top_k,
-            "include_prefix": False,
-            "stream": workload.stream,
-            "deadline_ms": workload.deadline_ms,
-        }
+        asked = {"prefix": prefix} if template["takes_prefix"] else {}
+        asked |= {name: random.choice(each) for name, each in values.items()}
+        return (
+            model
+            | asked
+            | {
+                "length": workload.new_tokens,
+                "top_k": workload.top_k,
+                "include_prefix": False,
+                "stream": workload.stream,
+                "deadline_ms": workload.deadline_ms,
+            }
+        )
 
     return fields
+
+
+def _template_values(rules: list[Json], given: dict[str, str]) -> dict[str, list[str]]:
+    """What to draw each field from: the given value, the allowed ones, or else a stand-in."""
+    names = [rule["name"] for rule in rules]
+    if unknown := given.keys() - {*names, "prefix"}:
+        known = f"its template has {', '.join(names)}" if names else "it has none"
+        raise UserError(f"the model has no field {excerpt(min(unknown))}; {known}")
+    values = {
+        rule["name"]: rule["allowed"] or [rule["default"] or "Example"[: rule["max_length"]]]
+        for rule in rules
+        if rule["allowed"] or (rule["required"] and rule["name"] != "prefix")
+    }
+    return values | {name: [value] for name, value in given.items()}
 
 
 def closed_loop(request: Request, clients: int, seconds: float, most: int) -> list[Sample]:

@@ -9,6 +9,7 @@ from gpt2run.errors import UserError
 from gpt2run.models.bundle.reader import Bundle
 from gpt2run.models.filenames import AITEXTGEN_FILES, step_of
 from gpt2run.models.precision import Precision, Wanted, choose_precision
+from gpt2run.models.rule_files import template_paths
 from gpt2run.models.sources.local import adapter_base, visible
 
 # Raise this whenever the same files convert to another result, so that an upgrade converts again.
@@ -51,6 +52,8 @@ def _stamp(path: Path) -> str:
         files += [path.absolute().parent / name for name in AITEXTGEN_FILES]
         if isinstance(base := adapter_base(path), Path):
             files += visible(base)
+    if path.is_dir() or step_of(path.name):
+        files += template_paths(folder)
     states = [(f.name, f.stat()) for f in files if f.is_file()]
     facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

@@ -7,6 +7,7 @@ from gpt2run.models.bundle.reader import Bundle, is_bundle
 from gpt2run.models.filenames import step_of
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.formats.stored import Checkpoint
+from gpt2run.models.rule_files import template_paths
 from gpt2run.models.sources import local
 from gpt2run.models.sources.archive import unpack
 
@@ -21,5 +22,11 @@ def read_model(path: Path, scratch: Path) -> Checkpoint | Bundle:
             raise UserError(
                 f"{path} holds another archive, {inner.name}; unpack it and name that one"
             )
+        for named in [] if is_bundle(inner) else template_paths(inner):
+            if not named.resolve().is_relative_to((scratch / "unpacked" / path.name).resolve()):
+                raise UserError(
+                    f"the template in {path} names {named.name}, which is outside the archive; "
+                    "put that file beside the template"
+                )
         path = inner
     return Bundle(path) if is_bundle(path) else open_checkpoint(path, scratch)

@@ -1,9 +1,11 @@
 """Reads the text to train on."""
 
 import logging
+import random
 import re
 import zipfile
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,8 +15,10 @@ from gpt2run.console.wording import counted, excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.host.folders import expand_home
+from gpt2run.text.corpus_index import LONGEST_RUN, index_corpus
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.text.vocabulary import END_OF_TEXT
+from gpt2run.training.row_format import RowFormat
 from gpt2run.training.table import read_table
 
 log = logging.getLogger(__name__)
@@ -30,6 +34,17 @@ class Corpus:
     texts: list[str]  # each row of a table, and each other file
     marked_up: str  # all of those, joined as gpt-2-simple joins them
     encoded: list[tuple[Path, list[int]]] = field(default_factory=list)  # each array of a .npz
+    is_rows: bool = False  # it all came from tables
+    format: RowFormat | None = None
+    values: dict[str, list[str]] = field(default_factory=dict)  # each named column's cells
+
+    def index(self, max_copied_words: int | None) -> bytes:
+        """The hashes by which a server finds copying."""
+        if self.encoded:
+            raise UserError(f"{self.encoded[0][0]} holds token ids; give the text itself")
+        markers = "|".join(map(re.escape, (START_OF_TEXT, END_OF_TEXT)))
+        rows = (row for text in self.texts for row in re.split(markers, text) if row.strip())
+        return index_corpus(rows, max_copied_words or LONGEST_RUN, self.values)
 
     def token_ids(self, tokenizer: Tokenizer, n_vocab: int) -> list[int]:
         ids = list(tokenizer.encode(self.marked_up)) if self.marked_up else []
@@ -48,9 +63,17 @@ class Corpus:
         return ids
 
 
-def read_corpus(path: Path, column: str | None = None) -> Corpus:
+def marked_up(rows: Iterable[str]) -> str:
+    return "".join(f"{START_OF_TEXT}{row}{END_OF_TEXT}\n" for row in rows)
+
+
+def read_corpus(path: Path, column: str | None = None, format: str | None = None) -> Corpus:
     """A text file, a CSV file with a text a row, gpt-2-simple's .npz, or a folder of them."""
     path = expand_home(path)
+    if format is not None:
+        if column:
+            raise UserError("--format names its own columns; leave --column out")
+        return _read_formatted(path, RowFormat.parse(format))
     files = _files(path) if path.is_dir() else [path]
     texts, parts, encoded = [], [], []
     for file in files:
@@ -62,7 +85,7 @@ def read_corpus(path: Path, column: str | None = None) -> Corpus:
             if name := column or "".join(table.names):
                 log.info("%s: the texts are below the header %s", file, excerpt(name))
             texts += cells
-            parts.append("".join(f"{START_OF_TEXT}{cell}{END_OF_TEXT}\n" for cell in cells))
+            parts.append(marked_up(cells))
         elif (text := _read_text(file)).strip():
             texts.append(text)
             parts.append(text)
@@ -70,7 +93,38 @@ def read_corpus(path: Path, column: str | None = None) -> Corpus:
         raise UserError(f"{path} holds no text to train on")
     if column and not any(map(_is_table, files)):
         raise UserError(f"--column is for files whose names end in .csv, and {path} has none")
-    return Corpus(texts, END_OF_TEXT.join(filter(None, parts)), encoded)
+    is_rows = all(map(_is_table, files))
+    values = {column: texts} if column and is_rows else {}
+    return Corpus(texts, END_OF_TEXT.join(filter(None, parts)), encoded, is_rows, None, values)
+
+
+def _read_formatted(path: Path, form: RowFormat) -> Corpus:
+    rows: list[dict[str, str]] = []
+    for file in _files(path) if path.is_dir() else [path]:
+        if not _is_table(file):
+            raise UserError(f"--format is for files whose names end in .csv or .tsv; got {file}")
+        table = read_table(file, _read_text(file), list(form.columns.values()))
+        known = {name.casefold() for name in table.names}
+        for column in form.columns.values():
+            if column.strip().casefold() not in known:
+                raise UserError(
+                    f"--format names {excerpt(column)}, and {file} has the columns "
+                    f"{excerpt(table.names, 300)}"
+                )
+        for cells in zip(*map(table.column, form.columns.values()), strict=True):
+            if any(map(str.strip, cells)):
+                rows.append(dict(zip(form.columns, map(str.strip, cells), strict=True)))
+    if not rows:
+        raise UserError(f"{path} holds no text to train on")
+    random.Random(0).shuffle(rows)  # or a sorted table teaches each row from the one before
+    texts = list(map(form.join, rows))
+    if marked := next((t for t in texts if START_OF_TEXT in t or END_OF_TEXT in t), None):
+        raise UserError(f"{path}: --format adds the markers, but {excerpt(marked)} has one")
+    values = {name: [row[name] for row in rows] for name in form.columns}
+    for name, cells_of_column in values.items():
+        if empty := cells_of_column.count(""):
+            log.warning("%s is empty in %s", form.columns[name], counted(empty, "row"))
+    return Corpus(texts, marked_up(texts), [], True, form, values)
 
 
 def _files(path: Path) -> list[Path]:

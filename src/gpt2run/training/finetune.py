@@ -6,13 +6,17 @@ import logging
 import math
 import re
 import sys
+import tomllib
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from gpt2run.console.progress import Advance, progress
+from gpt2run.console.progress import progress
 from gpt2run.console.wording import counted
 from gpt2run.errors import UserError
 from gpt2run.host.folders import scratch_folder
@@ -23,16 +27,27 @@ from gpt2run.models.filenames import VOCABULARY, step_of
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.reading import read_model
+from gpt2run.models.shape import Shape
 from gpt2run.models.sources import resolve
+from gpt2run.text.corpus_index import CORPUS_FILE
+from gpt2run.text.template import Template
 from gpt2run.text.tokenizer import Tokenizer
-from gpt2run.training import base
-from gpt2run.training.corpus import Corpus
+from gpt2run.training import base, held_out
+from gpt2run.training.corpus import START_OF_TEXT, Corpus
+from gpt2run.training.history import Best, History, can_plot, read_history
 from gpt2run.training.interruptions import save_on_signals, writing_to
+from gpt2run.training.monitor import Course, Monitor
+from gpt2run.training.probe import Probe
+from gpt2run.training.row_template import template_text
+from gpt2run.training.run_files import write_rules
 
 log = logging.getLogger(__name__)
 
 FEWEST_TOKENS = 16
-_BEFORE_THE_FIRST_SAVE = ("hparams.json", "encoder.json", "vocab.bpe", VOCABULARY, "events.", ".")
+_BEFORE_THE_FIRST_SAVE = (
+    *("hparams.json", "encoder.json", "vocab.bpe", VOCABULARY, "events.", "."),
+    *("template.toml", "template.old", CORPUS_FILE, "training.json", "training.png"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,14 +58,24 @@ class Training:
     accumulate: int
     window: int
     save_every: int
+    held_out: float = 0.1  # the share of the text, for a new run
 
 
-def finetune(corpus: Corpus, source: str, out: Path, training: Training, cache_dir: Path) -> int:
-    """Returns the step that `out` holds afterwards. If it holds one already, `source` is unused."""
+@dataclass(frozen=True)
+class Outcome:
+    step: int  # the last that the run holds
+    best: Best | None  # if it is an earlier one
+
+
+def finetune(
+    corpus: Corpus, source: str, out: Path, training: Training, cache_dir: Path
+) -> Outcome:
+    """If `out` holds a run already, `source` is unused."""
     out = out.absolute()
     resuming = _holds_run(out)
+    history = _history(out, corpus, training, resuming)
     with scratch_folder(cache_dir) as work:
-        start = str(out) if resuming else source
+        start = _last_step(out, history) if resuming else source
         with scratch_folder(cache_dir) as scratch:
             model = read_model(resolve.fetch(start, scratch), scratch)
             checkpoint = base.as_run(_as_checkpoint(model))
@@ -58,12 +83,10 @@ def finetune(corpus: Corpus, source: str, out: Path, training: Training, cache_d
             done = _steps_done(checkpoint) if resuming else 0
             if done >= training.steps:
                 log.info("%s is at step %d already; raise --steps to go on", out, done)
-                return done
-            token_ids = corpus.token_ids(Tokenizer(checkpoint.vocabulary), checkpoint.shape.n_vocab)
-            if len(token_ids) < FEWEST_TOKENS:
-                raise UserError(
-                    f"the text needs at least {FEWEST_TOKENS} tokens; got {len(token_ids)}"
-                )
+                return _outcome(out, done, history)
+            shape, tokenizer = checkpoint.shape, Tokenizer(checkpoint.vocabulary)
+            token_ids, held_ids = _split(corpus, tokenizer, shape, history)
+            rules = corpus.format and template_text(corpus, corpus.format, tokenizer, shape.n_ctx)
             with writing_to(cache_dir):
                 base.write_description(checkpoint, work / "124M")
                 if not resuming:
@@ -75,15 +98,99 @@ def finetune(corpus: Corpus, source: str, out: Path, training: Training, cache_d
                     (out / "counter").write_text(f"{done}\n")
                 else:
                     base.write_description(checkpoint, out)
-        window = min(training.window, checkpoint.shape.n_ctx, len(token_ids) // 2)
+                if rules:
+                    write_rules(out, corpus, rules, resuming)
+                history.write(out)
+        window = min(training.window, shape.n_ctx, len(token_ids) // 2)
+        course = Course(
+            first_step=done,
+            last_step=training.steps,
+            save_every=training.save_every,
+            passes_a_step=training.batch_size * training.accumulate * window / len(token_ids),
+            window=window,
+            held_out_ids=held_ids,
+            tokenizer=tokenizer,
+            n_ctx=shape.n_ctx,
+            template=_sampled_as(rules, corpus, tokenizer.decode((held_ids or token_ids)[:8])),
+        )
+        monitor = Monitor(out, history, course)
         # Short relative paths keep TensorFlow's globbing off the user's, and the pointer portable.
         (work / "run").symlink_to(out)
         with contextlib.chdir(work), writing_to(out):
-            _train(token_ids, training, training.steps - done, window)
-        return _steps_done(open_checkpoint(out, work / "result"))
+            _train(token_ids, training, training.steps - done, window, shape, monitor)
+            monitor.finish()
+            return _outcome(out, _steps_done(open_checkpoint(out, work / "result")), history)
 
 
-def _train(token_ids: list[int], training: Training, steps: int, window: int) -> None:
+def _history(out: Path, corpus: Corpus, training: Training, resuming: bool) -> History:
+    form = corpus.format.text if corpus.format else None
+    if not resuming:
+        return History(form, training.held_out)
+    history = read_history(out) or History(form, 0)  # that run has seen all of its text
+    if history.format not in (None, form):
+        raise UserError(
+            f"{out} was trained with --format {history.format!r}, which its template relies on. "
+            "Give that again, or name a new folder and give this one as --model."
+        )
+    history.format = form
+    return history
+
+
+def _last_step(out: Path, history: History) -> str:
+    """The run's pointer may name its best step instead."""
+    with contextlib.suppress(OSError, ValueError):
+        index = out / f"model-{int((out / 'counter').read_text())}.index"
+        if history.best and index.exists():
+            return str(index)
+    return str(out)
+
+
+def _outcome(out: Path, step: int, history: History) -> Outcome:
+    """A run with a format is served at its best step. Any other stays as gpt-2-simple left it."""
+    best = history.best
+    if not best or best.step == step or not (out / f"{best.label}.index").exists():
+        return Outcome(step, None)
+    if history.format:
+        with writing_to(out):
+            base.write_pointer(out / best.label)
+    return Outcome(step, best)
+
+
+def _split(
+    corpus: Corpus, tokenizer: Tokenizer, shape: Shape, history: History
+) -> tuple[list[int], list[int]]:
+    token_ids, held_ids = held_out.split(corpus, tokenizer, shape.n_vocab, history.held_out)
+    if len(token_ids) < FEWEST_TOKENS:
+        raise UserError(f"the text needs at least {FEWEST_TOKENS} tokens; got {len(token_ids)}")
+    if held_ids:
+        log.info("Holding out %s to measure the model on", counted(len(held_ids), "token"))
+    else:
+        why = "the text is too short" if history.held_out else "this run trains on all of its text"
+        log.info("There is no held-out loss, because %s", why)
+    if (crc := zlib.crc32(np.array(held_ids, "<u4").tobytes())) != history.held_out_crc:
+        history.held_out_crc, history.best = crc, None
+    if not can_plot():
+        log.info("For a plot of the loss: pip install matplotlib")
+    return token_ids, held_ids
+
+
+def _sampled_as(rules: str | None, corpus: Corpus, opening: str) -> Template:
+    if rules:
+        return msgspec.convert(tomllib.loads(rules), Template)
+    if corpus.is_rows:
+        return Template(prompt=START_OF_TEXT)
+    literal = opening.replace("{", "{{").replace("}", "}}")
+    return Template(prompt=literal, reply=literal)
+
+
+def _train(
+    token_ids: list[int],
+    training: Training,
+    steps: int,
+    window: int,
+    shape: Shape,
+    monitor: Monitor,
+) -> None:
     try:
         from gpt_2_simple import gpt_2
     except ModuleNotFoundError:
@@ -98,12 +205,18 @@ def _train(token_ids: list[int], training: Training, steps: int, window: int) ->
     gpt_2.load_dataset = lambda *_: [np.array(token_ids)]  # its own encoder knows no added tokens
     save_on_signals()
     label = f"Training for {counted(steps, 'step')} on {window} tokens at a time"
+
+    def after_step(step: int, loss: float, average: float) -> None:
+        monitor.after_step(step, loss, average, probe)
+        advance(1)
+
     with (
         progress(label, steps) as advance,
-        contextlib.redirect_stdout(_Reports(advance)),
+        contextlib.redirect_stdout(_Reports(after_step)),
         tf.Graph().as_default(),
         gpt_2.start_tf_sess() as session,
     ):
+        probe = Probe(session, shape)
         gpt_2.finetune(
             session,
             dataset=None,
@@ -124,16 +237,15 @@ def _train(token_ids: list[int], training: Training, steps: int, window: int) ->
 class _Reports(io.StringIO):
     """Stands in for standard output, and turns gpt-2-simple's lines into progress."""
 
-    def __init__(self, advance: Advance) -> None:
+    def __init__(self, after_step: Callable[[int, float, float], None]) -> None:
         super().__init__()
-        self._advance = advance
+        self._after_step = after_step
 
     def write(self, text: str) -> int:
         if step := re.match(r"\[(\d+) \|.*loss=(\S+) avg=(\S+)", text):
             if not math.isfinite(float(step[2])):
                 raise UserError(f"training diverged at step {step[1]}; lower --learning-rate")
-            log.info("Step %s: loss %s, average %s", *step.groups())
-            self._advance(1)
+            self._after_step(int(step[1]), float(step[2]), float(step[3]))
         return len(text)
 
 

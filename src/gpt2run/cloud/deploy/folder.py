@@ -8,11 +8,21 @@ import shutil
 from pathlib import Path
 
 import gpt2run
+from gpt2run.client.fields import RESERVED_FIELDS
 from gpt2run.errors import UserError
-from gpt2run.models.bundle.reader import BundleManifest
+from gpt2run.host.decoding import decode_text
+from gpt2run.models.bundle.reader import BundleManifest, read_manifest
+from gpt2run.models.rule_files import bundled_rule_files, require_enforceable, template_among
 from gpt2run.prepare import prepare
 from gpt2run.settings import Settings, variable
-from gpt2run.text.template import template_files
+from gpt2run.text.template import (
+    BANNED_FILE,
+    TEMPLATE_FILE,
+    Template,
+    files_of_template,
+    read_template,
+    template_files,
+)
 
 PACKAGE = Path(gpt2run.__file__).parent
 # The wheel has these in image/ beside this file, and a checkout at its top.
@@ -53,7 +63,7 @@ def write_folder(
     for name in sources:
         if file := files.get(name) or files.get(None):
             (folder / "model/templates").mkdir(exist_ok=True)
-            shutil.copyfile(file, folder / "model/templates" / f"{name}.toml")
+            _copy_template(file, folder / "model/templates" / f"{name}.toml")
             baked["template"] = "/app/model/templates"
 
     text = (folder / "Dockerfile").read_text()
@@ -63,6 +73,31 @@ def write_folder(
     text += "".join(f"ENV {variable(name)}={value}\n" for name, value in baked.items())
     (folder / "Dockerfile").write_text(text, encoding="utf-8")
     return manifests
+
+
+def served_template(folder: Path, name: str, given: Template | None) -> Template | None:
+    """That of a model in a written folder: the one that was given, or else its bundle's."""
+    bundle = folder / "model/bundles" / name
+    files = bundled_rule_files(bundle, read_manifest(bundle).files)
+    if template := given or template_among(files, name):
+        require_enforceable(template, files, name)
+        if taken := template.fields.keys() & RESERVED_FIELDS:
+            raise UserError(f"the template of {name}: {min(taken)} is a request field; rename it")
+    return template
+
+
+def _copy_template(source: Path, copy: Path) -> None:
+    """Its file of banned words may be anywhere here, and is beside it in the image."""
+    files = files_of_template(source)
+    if BANNED_FILE not in files:
+        copy.write_bytes(files[TEMPLATE_FILE])
+        return
+    banned = copy.with_suffix(f".{BANNED_FILE}")
+    banned.write_bytes(files[BANNED_FILE])
+    key, line = r"""(?m)^[ \t]*["']?banned["']?[ \t]*=.*$""", f'banned = "{banned.name}"'
+    copy.write_bytes(re.sub(key, line, decode_text(files[TEMPLATE_FILE]), count=1).encode())
+    if read_template(copy) != read_template(source):
+        raise UserError(f'{source}: write banned = "FILE" on one line, above any other text')
 
 
 def require_replaceable(out: Path) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 import mmap
 import os
 import shlex
@@ -20,6 +21,8 @@ from gpt2run.models.files import broken, read_json
 from gpt2run.models.precision import Precision, Wanted
 from gpt2run.models.shape import Shape
 from gpt2run.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 
@@ -117,6 +120,10 @@ class Bundle:
         for name, expected in self.manifest.files.items():
             _verify(folder / name, expected)
             self._further[name] = _map(folder / name) if expected.bytes else memoryview(b"")
+        if (stray := folder / "template.toml").exists() and stray.name not in self._further:
+            log.warning(
+                "%s is not used until `gpt2run prepare` has made it part of a bundle", stray
+            )
         self.screen = self.listed(SCREEN) if self.precision == "int8" else None
         if self.screen is not None and len(self.screen) != screen_bytes(self.shape):
             raise broken(folder / SCREEN, f"{screen_bytes(self.shape):,} bytes", "another size")

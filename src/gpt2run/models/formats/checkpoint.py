@@ -25,6 +25,7 @@ from gpt2run.models.formats.stored import Checkpoint, StoredModel
 from gpt2run.models.formats.tf_checkpoint import read_tf_checkpoint
 from gpt2run.models.formats.tokenizer_files import find_end_id, read_vocabulary
 from gpt2run.models.formats.transformers_export import query_scale, read_transformers_export
+from gpt2run.models.rule_files import read_rule_files
 from gpt2run.models.shape import Floats, Shape
 from gpt2run.models.sources import hub
 from gpt2run.text.vocabulary import Vocabulary
@@ -74,7 +75,7 @@ def open_checkpoint(path: Path, scratch: Path) -> Checkpoint:
             )
         return floats
 
-    return Checkpoint(shape, vocabulary, read, stored.label)
+    return Checkpoint(shape, vocabulary, read, stored.label, read_rule_files(folder))
 
 
 def _read_stored(folder: Path, step: str | None, scratch: Path) -> StoredModel:

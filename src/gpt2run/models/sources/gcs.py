@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.models.bundle.reader import names_listed_in
@@ -24,8 +25,10 @@ from gpt2run.models.filenames import (
     step_of,
 )
 from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step
+from gpt2run.models.rule_files import TEMPLATE_NAMES, banned_file_name
 from gpt2run.models.sources.bucket import STREAMS, Bucket, Object, as_folder
 from gpt2run.models.sources.search import only_model
+from gpt2run.text.corpus_index import CORPUS_FILE
 
 # Sizes, tokenizers and pointers. Anything larger with such a name is training data.
 MOST_SIDE_FILE_BYTES = 32 * 2**20
@@ -135,6 +138,7 @@ def _needed(bucket: Bucket, objects: list[Object], step: str | None) -> list[Obj
         listed = names_listed_in(bucket.read(files[MANIFEST], 0, size) if size else b"")
         return [files[name] for name in listed if name in files]
     side = [o for o in objects if _SIDE_FILE.fullmatch(o.file) and o.size <= MOST_SIDE_FILE_BYTES]
+    side += [each for each in _rules(bucket, files) if each not in side]
     if step or not files.keys() & {*WEIGHT_FILES, *ADAPTER_FILES}:
         steps = [step] if step else _likely_steps(bucket, files)
         return side + [each for each in objects if step_of(each.file) in steps]
@@ -144,6 +148,20 @@ def _needed(bucket: Bucket, objects: list[Object], step: str | None) -> list[Obj
     stem, _, suffix = first.removesuffix(".index.json").partition(".")
     pattern = rf"{stem}-.*\.{suffix}" if first.endswith(".json") else re.escape(first)
     return side + [each for each in objects if re.fullmatch(pattern, each.file)]
+
+
+def _rules(bucket: Bucket, files: dict[str, Object]) -> list[Object]:
+    """The template, the file that it names, and the hashes of the training text."""
+    found = [files[name] for name in TEMPLATE_NAMES if name in files]
+    size = min(found[0].size, MOST_SIDE_FILE_BYTES) if found else 0
+    if size and (name := banned_file_name(bucket.read(found[0], 0, size))):
+        if not (named := files.get(name.removeprefix("./"))):
+            raise UserError(
+                f"{bucket.url(found[0].name)} names {excerpt(name)}, which is not beside it; "
+                "upload that file into the same folder, and give only its name"
+            )
+        found.append(named)
+    return found + [files[name] for name in (CORPUS_FILE,) if name in files]
 
 
 def _tokenizer_above(bucket: Bucket, objects: list[Object]) -> list[Object]:

@@ -1,0 +1,115 @@
+"""Works out the template that serves a model which was trained on formatted rows."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from gpt2run.text.corpus_index import words_of
+from gpt2run.text.tokenizer import Tokenizer
+from gpt2run.text.vocabulary import END_OF_TEXT
+from gpt2run.training.corpus import START_OF_TEXT, Corpus
+from gpt2run.training.row_format import RowFormat
+
+MOST_CHOICES, ROWS_FOR_A_CHOICE = 40, 3
+COPIED_WORDS = 8  # beyond those that the format and the choices dictate
+LENGTH_MARGIN = 1.25
+
+_SAMPLING = """
+[sampling]
+temperature = { default = 0.8, min = 0.5, max = 1.1 }
+top_p = 0.95
+"""
+
+
+def template_text(corpus: Corpus, form: RowFormat, tokenizer: Tokenizer, n_ctx: int) -> str:
+    """The leading columns that have few values are asked for, and the model writes the rest."""
+    names, values = list(form.columns), corpus.values
+    choices = {name: found for name in names if (found := _choices(values[name]))}
+    n_asked = next(at for at, name in enumerate(names) if name not in choices or name == names[-1])
+    asked, written = names[:n_asked], names[n_asked:]
+
+    # A token begins with its space, so the model has to write the spaces that end the prompt.
+    before = form.literals[n_asked]
+    opening = "".join(
+        f"{_braced(form.literals[at])}{{{name}}}" for at, name in enumerate(asked)
+    ) + _braced(before.rstrip())
+    pattern = _escaped(before[len(before.rstrip()) :])
+    for name, after in zip(written, form.literals[n_asked + 1 :], strict=True):
+        group = "|".join(map(_escaped, choices.get(name, ()))) or _any_like(values[name], after)
+        pattern += f"(?P<{name}>{group}){_escaped(after)}"
+
+    def size(text: str) -> int:
+        return len(tokenizer.encode(text))
+
+    longest = {name: max(choices[name], key=size) for name in asked}
+    room = n_ctx - 1 - size(START_OF_TEXT + opening.format_map(longest))
+    rows = sorted(corpus.texts, key=len)[-200:]
+    length = math.ceil(LENGTH_MARGIN * max(map(size, rows))) + size(END_OF_TEXT)
+    lines = [
+        f"# Written by gpt2run finetune for rows like {_quoted(form.text)}. You may edit it.",
+        f"prompt = {_quoted(START_OF_TEXT + opening)}",
+        f"reply = {_quoted(opening)}",
+        f"end = {_quoted(END_OF_TEXT)}",
+        f"length = {max(1, min(length, room))}",
+        f"pattern = {_quoted(pattern)}",
+    ]
+    if free := [name for name in written if name not in choices]:
+        dictated = len(words_of(" ".join(form.literals)))
+        dictated += sum(max(len(words_of(each)) for each in found) for found in choices.values())
+        lines.append(f"max_copied_words = {COPIED_WORDS + dictated}")
+    if novel := [name for name in free if _names_the_item(name, values[name])]:
+        lines.append(f"novel = {json.dumps(novel)}")
+    lines.append('# banned = "banned.txt"  # a file beside this one, with a word on each line')
+    for name in asked:
+        lines += _field_table(name, form.columns, choices[name])
+    return "\n".join(lines) + "\n" + _SAMPLING
+
+
+def _field_table(name: str, columns: Mapping[str, str], choices: list[str]) -> list[str]:
+    label = columns[name].strip()
+    return [
+        f"\n[fields.{name}]",
+        f"label = {_quoted(label[0].upper() + label[1:])}",
+        f"default = {_quoted(choices[0])}",
+        f"allowed = [{', '.join(map(_quoted, sorted(choices)))}]",
+    ]
+
+
+def _choices(values: Sequence[str]) -> list[str]:
+    """A column's values with the commonest first, if it has few."""
+    counts = Counter(values)
+    few = len(counts) <= min(MOST_CHOICES, len(values) // ROWS_FOR_A_CHOICE)
+    return [value for value, _ in counts.most_common()] if few and all(counts) else []
+
+
+def _any_like(values: Sequence[str], after: str) -> str:
+    """Text without the line ends, markers and next separator that no value has."""
+    if all(re.fullmatch("[0-9]+", value) for value in values):
+        return f"[0-9]{{1,{max(map(len, values))}}}"
+    ends = dict.fromkeys("\n<" + (after.strip() or after)[:1])
+    absent = [end for end in ends if not end.isalnum() and not any(end in v for v in values)]
+    one = f"[^{_escaped(''.join(absent))}]" if absent else r"[\s\S]"
+    return one + ("+" if all(values) else "*") + "?" * bool(after)
+
+
+def _names_the_item(name: str, values: Sequence[str]) -> bool:
+    named = re.fullmatch(r"(.*_)?(name|title)", name, re.IGNORECASE)
+    return bool(named) and len(set(values)) >= 0.9 * len(values)
+
+
+def _escaped(text: str) -> str:
+    """As both Rust's and Python's expressions read it; `re.escape` is for Python's alone."""
+    marked = re.sub(r"[\\.+*?()|\[\]{}^$&~-]", r"\\\g<0>", text)
+    return marked.replace("\n", r"\n").replace("\t", r"\t")
+
+
+def _braced(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _quoted(text: str) -> str:
+    if "\\" in text and "'" not in text and text.isprintable():
+        return f"'{text}'"
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
