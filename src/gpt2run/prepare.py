@@ -32,8 +32,8 @@ from gpt2run.models.rule_files import (
     template_among,
 )
 from gpt2run.models.sources import resolve
-from gpt2run.text.corpus_index import CORPUS_FILE
-from gpt2run.text.template import TEMPLATE_FILE, Template
+from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
+from gpt2run.text.template import Template
 
 if TYPE_CHECKING:
     from gpt2run.settings import Settings

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import subprocess
 
 import pytest
@@ -85,3 +86,18 @@ def test_too_many_threads_and_a_missing_compiler_are_notes(tmp_path, monkeypatch
     )
     assert (cores.verdict, "lower --threads" in cores.fix) == ("note", True)
     assert (kernels.verdict, "install g++" in kernels.text) == ("note", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict", "message"),
+    [
+        ('pattern = "(?P<n>[0-9]+)"', "ok", "the model's own asks for prefix; gives back n"),
+        ('pattern = "(a"', "failed", "the pattern cannot be used"),
+        ("max_copied_words = 5", "failed", "has no corpus.bin"),
+    ],
+)
+def test_a_models_own_template_is_checked(text, verdict, message, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "template.toml").write_text(text)
+    *_, last = diagnose(load_settings(model=str(model)))
+    assert (last.topic, last.verdict, message in last.text) == ("Template", verdict, True), last

@@ -64,3 +64,25 @@ def test_what_cannot_be_trained_is_named(text, sizes, flags, message, tmp_path):
     arguments = [tmp_path / "text.txt", "--model", model, "--out", tmp_path / "run", "--steps=9"]
     done = gpt2run("finetune", *arguments, *flags)
     assert (done.returncode, message in done.stderr) == (1, True), done.stderr
+
+
+def test_three_commands_go_from_a_spreadsheet_to_an_item_with_fields(tiny_model, tmp_path):
+    rows = [f"{('ale', 'tea')[n % 2]},{n * 37 % 900 + 100},{n}\n" for n in range(40)]
+    (table := tmp_path / "drinks.csv").write_text("style,name,price\n" + "".join(rows))
+    run, bundle = tmp_path / "run", tmp_path / "bundle"
+    arguments = ["finetune", table, "--out", run, "--model", tiny_model, "--save-every=10"]
+    form = ["--format", "{style}: {name}, {price}."]
+    trained = gpt2run(*arguments, *form, "--steps=20", "--learning-rate=0.003")
+    assert "held-out loss" in trained.stderr and "samples fit" in trained.stderr, trained.stderr
+    assert gpt2run("prepare", run, "--out", bundle).returncode == 0
+    with Server(model=bundle) as server:
+        item = server.generate(style="tea", seed=1)
+    assert item["text"] == "tea: {name}, {price}.".format_map(item["fields"])
+    assert f",{item['fields']['name']}," not in "".join(rows)
+
+    # So high a rate spoils the model, and the earlier step stays the one that is served.
+    spoilt = gpt2run(*arguments, *form, "--steps=22", "--learning-rate=1")
+    assert "Step 20 did best" in spoilt.stdout, spoilt.stderr
+    assert read(run).label == "best-20"
+    assert "holds step 22." in gpt2run(*arguments, *form, "--steps=22").stdout
+    assert "was trained with --format" in gpt2run(*arguments, "--format={name}").stderr

@@ -8,8 +8,15 @@ from click.testing import CliRunner
 
 from gpt2run.cli import main
 from gpt2run.errors import UserError
-from gpt2run.loadtest.results import Percentiles, Sample, read_result, summarise, write_result
-from gpt2run.loadtest.traffic import Target
+from gpt2run.loadtest.results import (
+    Percentiles,
+    Sample,
+    Workload,
+    read_result,
+    summarise,
+    write_result,
+)
+from gpt2run.loadtest.traffic import Target, request_fields
 from tests.support.events import metric
 from tests.support.server import Server, free_port, gpt2run, wait_until
 
@@ -113,3 +120,19 @@ def test_bench_fails_when_it_measured_nothing(server, monkeypatch):
     assert (done.exit_code, "4 of 4 requests failed" in done.stderr) == (1, True)
     _, done = bench_with(monkeypatch, server, dead, "--rate=0.1", "--seconds=3")
     assert (done.exit_code, "raise --seconds to 10" in done.stderr) == (1, True)
+
+
+def test_bench_fills_a_templates_fields(tiny_model, tmp_path):
+    (template := tmp_path / "cards.toml").write_text(
+        'prompt = "{kind} {name}"\n[fields.kind]\nallowed = ["a", "b"]\n'
+        "[fields.name]\nrequired = true"
+    )
+    with Server(model=tiny_model, template=template) as server:
+        target, workload = Target(server.url), Workload(prompt_tokens=6, new_tokens=4)
+        fields = request_fields(target, workload)
+        assert {fields()["kind"] for _ in range(60)} == {"a", "b"}
+        assert target.generate(fields(), 0).outcome == "whole"
+        words = ["bench", server.url, "--concurrency=1", "--max-requests=2", "--tokens=4"]
+        done = gpt2run(*words, "--field=name=a long name", "--out", tmp_path / "result.json")
+        assert read_result(tmp_path / "result.json").workload.prompt_tokens == 13, done.stderr
+        assert "its template has kind, name" in gpt2run(*words, "--field=nam=x").stderr

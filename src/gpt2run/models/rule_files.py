@@ -7,10 +7,9 @@ from pathlib import Path
 
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import decode_text
-from gpt2run.text.corpus_index import CORPUS_FILE, LONGEST_RUN, CorpusIndex
+from gpt2run.text.corpus_index import LONGEST_RUN, CorpusIndex
+from gpt2run.text.filenames import BANNED_FILE, CORPUS_FILE, TEMPLATE_FILE
 from gpt2run.text.template import (
-    BANNED_FILE,
-    TEMPLATE_FILE,
     Template,
     bundled_template,
     files_of_template,
@@ -60,7 +59,9 @@ def template_among(files: Mapping[str, bytes], model: str) -> Template | None:
     return bundled_template(files, model) if TEMPLATE_FILE in files else None
 
 
-def require_enforceable(template: Template, files: Mapping[str, bytes], model: str) -> None:
+def require_enforceable(
+    template: Template, files: Mapping[str, bytes | memoryview], model: str
+) -> None:
     """A limit on copying is only as good as the hashes that came with the model."""
     limit = template.max_copied_words
     if not limit and not template.novel:

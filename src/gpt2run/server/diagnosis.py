@@ -4,6 +4,8 @@ import importlib.metadata
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from gpt2run.backend.native.build import NativeUnavailable, load_kernels
 from gpt2run.client.fields import RESERVED_FIELDS
 from gpt2run.client.served_models import ServedModels
@@ -13,8 +15,13 @@ from gpt2run.errors import UserError
 from gpt2run.host import machine, nvidia
 from gpt2run.host.nvidia import CUDA_MAJOR
 from gpt2run.models.memory import MemoryBudget
-from gpt2run.runner.catalogue import Catalogue
+from gpt2run.models.rule_files import require_enforceable, template_among
+from gpt2run.runner.catalogue import Catalogue, Entry
 from gpt2run.settings import Settings
+from gpt2run.text.filenames import CORPUS_FILE
+from gpt2run.text.template import Template
+from gpt2run.text.tokenizer import Tokenizer
+from gpt2run.text.vocabulary import Vocabulary
 
 OLDEST_CAPABILITY = (6, 0)  # that TensorFlow's wheels hold code for
 
@@ -42,7 +49,7 @@ def diagnose(settings: Settings) -> Iterator[Finding]:
     yield Finding("Memory", "ok", f"the limit is {size_text(limit)}")
     yield _kernels(settings)
     yield from _gpu(settings)
-    yield _model(settings)
+    yield from _model(settings)
 
 
 def _kernels(settings: Settings) -> Finding:
@@ -96,7 +103,7 @@ def _gpu(settings: Settings) -> Iterator[Finding]:
         yield Finding("CUDA", bad, f"{text}, and TensorFlow cannot use the card", fix)
 
 
-def _model(settings: Settings) -> Finding:
+def _model(settings: Settings) -> Iterator[Finding]:
     """Loads it and its template as `serve` would, with the same checks."""
     try:
         models = ServedModels(settings.template, RESERVED_FIELDS)
@@ -105,8 +112,44 @@ def _model(settings: Settings) -> Finding:
         catalogue.open(card.name).close()
         models.require_templates_used(catalogue.sources)
     except UserError as error:
-        return Finding("Model", "failed", str(error))
+        yield Finding("Model", "failed", str(error))
+        return
     text = "{source} fits and runs: {precision} on the {device}, batches of up to {max_batch}"
     if card.kv_block_bytes:
         text += f", {catalogue.plan.kv_bytes // card.kv_block_bytes * KV_BLOCK:,} tokens at once"
-    return Finding("Model", "ok", text.format_map(catalogue.facts))
+    yield Finding("Model", "ok", text.format_map(catalogue.facts))
+    entry, given = catalogue.entries[card.name], models.template(card.name)
+    try:
+        if template := given or template_among(entry.template_files, card.name):
+            _require_usable(template, entry, catalogue.vocabularies[entry.vocabulary_key])
+            yield Finding("Template", "ok", _summary(template, is_own=not given))
+    except UserError as error:
+        yield Finding("Template", "failed", str(error))
+
+
+def _require_usable(template: Template, entry: Entry, vocabulary_json: bytes) -> None:
+    """What a server would find only at the first request."""
+    from gpt2run.constraints.pattern import PatternCompiler
+
+    name = entry.card.name
+    if taken := template.fields.keys() & RESERVED_FIELDS:
+        raise UserError(f"the template of {name}: {min(taken)} is a request field; rename it")
+    hashes = {CORPUS_FILE: entry.corpus_file} if entry.corpus_file else {}
+    require_enforceable(template, hashes, name)
+    if template.pattern:
+        tokenizer = Tokenizer(msgspec.json.decode(vocabulary_json, type=Vocabulary))
+        tokens = [tokenizer.token_bytes(id) for id in range(entry.manifest.shape.n_vocab)]
+        PatternCompiler(tokens, entry.manifest.end_ids).compile(template.pattern, "", ())
+
+
+def _summary(template: Template, is_own: bool) -> str:
+    asked = [*template.fields, *["prefix"] * template.takes_prefix]
+    facts = [f"asks for {', '.join(dict.fromkeys(asked)) or 'nothing'}"]
+    if template.groups:
+        facts.append(f"gives back {', '.join(template.groups)}")
+    if template.banned:
+        facts.append(f"bans {counted(len(template.banned), 'word')}")
+    if template.max_copied_words:
+        facts.append(f"copies at most {template.max_copied_words} words")
+    origin = "the model's own" if is_own else "the one from --template"
+    return f"{origin} {'; '.join(facts)}"

@@ -29,7 +29,7 @@ from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.reading import read_model
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import resolve
-from gpt2run.text.corpus_index import CORPUS_FILE
+from gpt2run.text.filenames import CORPUS_FILE
 from gpt2run.text.template import Template
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training import base, held_out

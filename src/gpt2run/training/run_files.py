@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2run.text.corpus_index import CORPUS_FILE
-from gpt2run.text.template import TEMPLATE_FILE, read_template
+from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
+from gpt2run.text.template import read_template
 from gpt2run.training.corpus import Corpus
 
 log = logging.getLogger(__name__)

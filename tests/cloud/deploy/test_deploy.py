@@ -17,6 +17,7 @@ from gpt2run.cli import main
 from gpt2run.cloud.deploy.bill import summary
 from gpt2run.cloud.manifests.presets import CPU_124M
 from gpt2run.models.bundle.reader import read_manifest
+from gpt2run.text.template import read_template, template_files
 from tests.cloud.commands import MARKET, report
 from tests.deploy.fakes import Tools
 from tests.deploy.gcloud import command_problems, commands_in
@@ -320,3 +321,26 @@ def test_plan_and_deploy_agree_on_an_instance_that_is_never_idle(billing):
     requests_cost = 3 * 730 * 3600 / 1e6 * MARKET.prices.cloud_run.million_requests
     expected = worst + requests_cost * (billing == "request")
     assert option["cost_per_month"]["high"] == pytest.approx(expected, rel=0.01)
+
+
+def test_a_models_own_template_counts_as_one(project, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "int8")
+    (model / "template.toml").write_text(
+        'prompt = "{kind}"\nlength = 300\n[fields.kind]\nrequired = true\nallowed = ["ale"]'
+    )
+    live = project.service(labels={"gpt2run-baked": "template"})
+    done = project.deploy(model, "--yes", "--public", answers={DESCRIBE: live})
+    assert done.exit_code == 0, done.output
+    for words in ("int8 (with a template)", "--max-length=300", '"kind": "ale"'):
+        assert words in done.output
+    assert project.flags["--update-labels"] == "gpt2run-baked=template"
+
+
+def test_a_given_template_takes_its_banned_words_along(project, bundle, tmp_path):
+    (words := tmp_path / "rude.txt").write_text("darn\n")
+    (template := tmp_path / "site.toml").write_text(f'length = 9\nbanned = "{words}"  # mine\n')
+    done = project.deploy(bundle, "--template", template, "--out", tmp_path / "out")
+    assert done.exit_code == 0, done.output
+    words.unlink()
+    [copy] = template_files(tmp_path / "out/model/templates").values()
+    assert read_template(copy).banned == ["darn"]

@@ -346,3 +346,14 @@ def test_aitextgens_tokenizer_comes_from_the_folder_above(storage, download):
     storage.put("work/trained_model/pytorch_model.bin", b"x")
     storage.put("work/aitextgen.tokenizer.json", b"x")
     assert "aitextgen.tokenizer.json" in names(download("gs://models/work").parent)
+
+
+def test_a_template_comes_with_its_files(storage, download, failure, tiny_model):
+    storage.put_folder("run", tiny_model)
+    storage.put("run/template.toml", b'banned = "rude.txt"')
+    assert "names 'rude.txt', which is not beside it" in failure("gs://models/run")
+    storage.put("run/rude.txt", b"darn")
+    storage.put("run/corpus.bin", (7).to_bytes(8, "little"))
+    folder = download("gs://models/run")
+    files = open_checkpoint(folder, folder).files
+    assert (files["banned.txt"], len(files)) == (b"darn", 3)

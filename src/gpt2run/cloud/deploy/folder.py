@@ -15,9 +15,8 @@ from gpt2run.models.bundle.reader import BundleManifest, read_manifest
 from gpt2run.models.rule_files import bundled_rule_files, require_enforceable, template_among
 from gpt2run.prepare import prepare
 from gpt2run.settings import Settings, variable
+from gpt2run.text.filenames import BANNED_FILE, TEMPLATE_FILE
 from gpt2run.text.template import (
-    BANNED_FILE,
-    TEMPLATE_FILE,
     Template,
     files_of_template,
     read_template,

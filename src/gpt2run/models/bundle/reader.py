@@ -20,6 +20,7 @@ from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, SCREEN, VOCABULARY,
 from gpt2run.models.files import broken, read_json
 from gpt2run.models.precision import Precision, Wanted
 from gpt2run.models.shape import Shape
+from gpt2run.text.filenames import TEMPLATE_FILE
 from gpt2run.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -120,10 +121,8 @@ class Bundle:
         for name, expected in self.manifest.files.items():
             _verify(folder / name, expected)
             self._further[name] = _map(folder / name) if expected.bytes else memoryview(b"")
-        if (stray := folder / "template.toml").exists() and stray.name not in self._further:
-            log.warning(
-                "%s is not used until `gpt2run prepare` has made it part of a bundle", stray
-            )
+        if (stray := folder / TEMPLATE_FILE).exists() and stray.name not in self._further:
+            log.warning("%s is not used until `gpt2run prepare` puts it in a bundle", stray)
         self.screen = self.listed(SCREEN) if self.precision == "int8" else None
         if self.screen is not None and len(self.screen) != screen_bytes(self.shape):
             raise broken(folder / SCREEN, f"{screen_bytes(self.shape):,} bytes", "another size")

@@ -28,7 +28,7 @@ from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step
 from gpt2run.models.rule_files import TEMPLATE_NAMES, banned_file_name
 from gpt2run.models.sources.bucket import STREAMS, Bucket, Object, as_folder
 from gpt2run.models.sources.search import only_model
-from gpt2run.text.corpus_index import CORPUS_FILE
+from gpt2run.text.filenames import CORPUS_FILE
 
 # Sizes, tokenizers and pointers. Anything larger with such a name is training data.
 MOST_SIDE_FILE_BYTES = 32 * 2**20

@@ -1,0 +1,103 @@
+import csv
+import re
+
+import pytest
+
+from gpt2run.constraints.pattern import PatternCompiler
+from gpt2run.errors import UserError
+from gpt2run.text.corpus_index import CorpusIndex
+from gpt2run.text.template import read_template
+from gpt2run.text.tokenizer import Tokenizer
+from gpt2run.training.corpus import START_OF_TEXT, read_corpus
+from gpt2run.training.held_out import split
+from gpt2run.training.row_template import template_text
+from gpt2run.training.run_files import write_rules
+from tests.support.checkpoints import read
+
+ROWS = [
+    ("Fire (hot)" if n % 3 else "Ice", f"Orb no. {n}", f'It\'s "é" <{n}>\nand more', n * 7, "S-M")
+    for n in range(30)
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return Tokenizer(read(tiny_model).vocabulary)
+
+
+@pytest.fixture
+def table(tmp_path):
+    with (path := tmp_path / "items.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("Style", "Item name", "text", "length", "size"), *ROWS])
+    return path
+
+
+def written(table, form, tokenizer, resuming=False):
+    corpus = read_corpus(table, format=form)
+    text = template_text(corpus, corpus.format, tokenizer, 1024)
+    write_rules(table.parent, corpus, text, resuming)
+    index = CorpusIndex((table.parent / "corpus.bin").read_bytes())
+    return corpus, read_template(table.parent / "template.toml"), index
+
+
+@pytest.mark.parametrize(
+    ("form", "asked"),
+    [
+        ("{style}: {Item name} | {text}", ["style"]),
+        (r"[{style}/{size}]\n{text} ~ {length}$", ["style", "size"]),
+        ("{{name}} {Item name} -- {style} & {text}", []),
+        ("{text}", []),
+    ],
+)
+def test_the_template_gives_every_row_back(form, asked, table, tokenizer):
+    corpus, template, index = written(table, form, tokenizer)
+    assert list(template.fields) == asked
+    compiler = PatternCompiler([bytes([byte]) for byte in range(256)] + [b""], (256,))
+    pattern = compiler.compile(template.pattern, "", ())
+    for at, row in enumerate(corpus.texts):
+        cells = {name: values[at] for name, values in corpus.values.items()}
+        filled = template.fill(cells)
+        assert filled.prompt == START_OF_TEXT + filled.opening and row.startswith(filled.opening)
+        new = row.removeprefix(filled.opening)
+        groups = re.fullmatch(template.pattern, new).groupdict()
+        assert groups | {name: cells[name] for name in asked} == cells
+        assert pattern.matches(new) and index.has_row(row)
+        assert len(tokenizer.encode(new + template.end)) <= template.length
+
+
+def test_resuming_keeps_edits_and_the_hashes_of_removed_rows(table, tokenizer):
+    form = "{style}: {Item name}"
+    _, template, _ = written(table, form, tokenizer)
+    assert (template.novel, template.fields["style"].default) == (["Item_name"], "Fire (hot)")
+    path = table.parent / "template.toml"
+    path.write_text('banned = ["orb"]\n' + path.read_text())
+    table.write_text("style,Item name\nIce,Wand\n")
+    _, template, index = written(table, form, tokenizer, resuming=True)
+    assert template.banned == ["orb"]
+    assert index.has_value("Item_name", "Wand") and index.has_value("Item_name", "Orb no. 4")
+
+
+def test_held_out_rows_are_never_trained_on(table, tokenizer):
+    corpus = read_corpus(table, format="{style}: {Item name}")
+    kept, held = (
+        set(tokenizer.decode(ids).splitlines()) for ids in split(corpus, tokenizer, 257, 0.1)
+    )
+    assert (len(kept), len(held), kept & held) == (27, 3, set())
+    assert split(corpus, tokenizer, 257, 0)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ("{stile}: {text}", "names 'stile', and .* has the columns"),
+        ("{style}{text}", "nothing before"),
+        ("{text} {text}", "twice"),
+        ("style: text", "names no column"),
+        ("{text", "write a brace as two"),
+        ("{text:>9}", "only a column's name"),
+        ("{text}<|endoftext|>", "added for you"),
+    ],
+)
+def test_a_wrong_format_is_explained(form, message, table):
+    with pytest.raises(UserError, match=message):
+        read_corpus(table, format=form)
