@@ -133,6 +133,6 @@ def test_bench_fills_a_templates_fields(tiny_model, tmp_path):
         assert {fields()["kind"] for _ in range(60)} == {"a", "b"}
         assert target.generate(fields(), 0).outcome == "whole"
         words = ["bench", server.url, "--concurrency=1", "--max-requests=2", "--tokens=4"]
-        done = gpt2run(*words, "--field=name=a long name", "--out", tmp_path / "result.json")
+        done = gpt2run(*words, "--field=name=xxxxxxxxxxx", "--out", tmp_path / "result.json")
         assert read_result(tmp_path / "result.json").workload.prompt_tokens == 13, done.stderr
         assert "its template has kind, name" in gpt2run(*words, "--field=nam=x").stderr
