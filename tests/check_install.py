@@ -38,4 +38,4 @@ def test_an_install_serves_int8_and_the_page_and_plans(form, built, tiny_model, 
         assert server.runner.cmdline()[0].startswith(str(tmp_path))
     arguments = ["plan", "--model", "345M", "--rps", "2", "--tokens", "100", "--p95", "10"]
     planned = subprocess.run([command, *arguments], cwd=tmp_path, capture_output=True, text=True)
-    assert (planned.returncode, "Chosen: " in planned.stdout) == (0, True), planned.stderr
+    assert (planned.returncode, planned.stdout.startswith("Use ")) == (0, True), planned.stderr

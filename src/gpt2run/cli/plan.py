@@ -26,8 +26,11 @@ class _Number(click.FloatRange):
 
 
 @click.command("plan", context_settings={"show_default": True})
-@click.option("--model", default="124M", help="A size by its old or new name, or a checkpoint.")
-@click.option("--rps", required=True, type=_Number(1e-6, 10**5), help="Requests a second.")
+@click.option("--model", default="124M", help="A size, as 355M, or a model on this disk.")
+@click.option("--load", metavar="N/PERIOD", help="The usual requests, as 300/day or 20/min.")
+@click.option("--rps", type=_Number(1e-6, 10**5), help="The same, in requests a second.")
+@click.option("--spike", metavar="N/PERIOD", help="One burst a month on top, as 20000/2h.")
+@click.option("--details", is_flag=True, help="Show every option, and why the others lost.")
 @click.option("--tokens", default=100, type=click.IntRange(min=1), help="New tokens in a request.")
 @click.option("--prompt-tokens", default=16, type=click.IntRange(min=1))
 @click.option("--p95", default=10.0, type=_Number(0.001, 300), help="Seconds for a whole answer.")
@@ -52,7 +55,10 @@ class _Number(click.FloatRange):
 @click.option("--zone", default="ZONE", help="Its GKE cluster's zone.")
 def command(
     model: str,
-    rps: float,
+    load: str | None,
+    rps: float | None,
+    spike: str | None,
+    details: bool,
     tokens: int,
     prompt_tokens: int,
     p95: float,
@@ -73,17 +79,22 @@ def command(
     force: bool,
     **names: str,
 ) -> None:
-    """Rank what to rent for a model and a load, and write its deployment."""
+    """Say what to rent for a model and a load, what it costs, and how to deploy it."""
     from gpt2run.cloud.market.market import load_market
-    from gpt2run.cloud.plan import deployment, report
+    from gpt2run.cloud.plan import answer, deployment, report
     from gpt2run.cloud.plan.calibrate import read_calibrations
+    from gpt2run.cloud.plan.demand import Demand, Traffic
     from gpt2run.cloud.plan.latency import Lengths
     from gpt2run.cloud.plan.offers import OfferSearch
-    from gpt2run.cloud.plan.quotes import Demand
     from gpt2run.cloud.plan.search import make_plan
-    from gpt2run.cloud.plan.sizes import find_model
+    from gpt2run.cloud.plan.sizes import find_model, source_to_deploy
     from gpt2run.console.plots import require_plotting
 
+    if load is not None and rps is None:
+        rps = Traffic.parse(load, "--load").busy_rps(busy_hours)
+    elif load is not None or rps is None:
+        raise click.UsageError("give the load once: as --load 300/day, or as --rps 2")
+    burst = None if spike is None else Traffic.parse(spike, "--spike")
     if plot:
         require_plotting(plot)
     outputs = [path for path in (manifest, commands, plot) if path]
@@ -93,14 +104,15 @@ def command(
     lengths = Lengths(prompt_tokens, tokens)
     calibrations = read_calibrations(bench, market, found.shape)
     search = OfferSearch(market, found, lengths, calibrations, concurrency, clients, billing)
-    plan = make_plan(search, Demand(rps, lengths, p95, busy_hours), only or KINDS, cards)
+    plan = make_plan(search, Demand(rps, lengths, p95, busy_hours, burst), only or KINDS, cards)
 
     writers = ((manifest, deployment.manifest_text), (commands, deployment.commands_text))
-    texts = {
-        path: write(plan.ranked[0], deployment.Names(**names)) for path, write in writers if path
-    }
-    if STANDARD_OUTPUT not in texts:
-        click.echo(json.dumps(report.as_json(plan), indent=2) if as_json else report.as_text(plan))
+    source, named = source_to_deploy(model), deployment.Names(**names)
+    texts = {path: write(plan.ranked[0], named) for path, write in writers if path}
+    if as_json:
+        click.echo(json.dumps(report.as_json(plan, source, named), indent=2))
+    elif STANDARD_OUTPUT not in texts:
+        click.echo(answer.as_text(plan, source, named, details))
     for path, text in texts.items():
         _write(path, text)
     if plot:

@@ -6,12 +6,21 @@ import math
 import pytest
 
 from gpt2run.cloud.plan.calibrate import read_calibrations
-from gpt2run.cloud.plan.latency import Container, Lengths, closed_loop, full_rate, p95_s, simulate
+from gpt2run.cloud.plan.latency import (
+    Container,
+    Lengths,
+    bench_arrivals,
+    closed_loop,
+    full_rate,
+    p95_s,
+    simulate,
+)
 from gpt2run.cloud.plan.sizes import SIZES
-from gpt2run.cloud.plan.speed import Speed
+from gpt2run.cloud.plan.speed import Speed, cpu_speeds
+from gpt2run.engine.admission.costs import StepCost, work_of
 from gpt2run.engine.types import Job
-from gpt2run.loadtest.traffic import poisson
-from tests.cloud.commands import MARKET, TRUE_SPEED, refusal, report, write_bench
+from gpt2run.loadtest.traffic import poisson, scattered
+from tests.cloud.commands import MARKET, TRUE_SPEED, output, refusal, report, write_bench
 from tests.support.fakes import Rig
 
 SUM_BACKEND = Speed((0.01, 0.001, 0.001, 0, 0), 0, 8)
@@ -40,10 +49,13 @@ def test_a_stride_costs_the_sum_of_its_steps():
     assert run.seconds == 5 + sum(range(10))
 
 
-@pytest.mark.parametrize("lengths", [Lengths(6, 64), Lengths(300, 10), Lengths(100, 300)])
-def test_the_full_rate_is_what_a_crowded_server_does(lengths):
-    container = Container(TRUE_SPEED, 8, lengths)
-    run = closed_loop(container, 16, 160)
+@pytest.mark.parametrize(
+    "lengths", [(6, 64), (300, 10), (100, 300), (128, 32), (900, 1), (900, 60)]
+)
+@pytest.mark.parametrize(("batch", "chunk"), [(1, 64), (4, 64), (8, 24), (16, 64)])
+def test_the_full_rate_is_what_a_crowded_server_does(lengths, batch, chunk):
+    container = Container(TRUE_SPEED._replace(prefill_chunk=chunk), batch, Lengths(*lengths))
+    run = closed_loop(container, 2 * batch, 160)
     assert full_rate(container) == pytest.approx(160 / run.seconds, rel=0.05)
 
 
@@ -55,6 +67,42 @@ def test_one_result_predicts_other_loads(tmp_path):
         rate = 0.4 * full_rate(true)
         assert full_rate(ours) == pytest.approx(full_rate(true), rel=0.15)
         assert p95_s(ours, rate) == pytest.approx(p95_s(true, rate), rel=0.25)
+
+
+def test_a_poor_fit_widens_the_range_by_its_error(tmp_path):
+    path = write_bench(tmp_path / "b.json")
+    line = f"plan --rps 1 --only cloud-run-cpu --concurrency 16 --billing instance --bench {path}"
+
+    def widths():
+        options = (report(line, *more)["options"][0] for more in ([], ["--model=355M"]))
+        speeds = (option["node_tokens_per_s"] for option in options)
+        return [speed["high"] / speed["low"] for speed in speeds]
+
+    good, result = widths(), json.loads(path.read_text())
+    result["points"][1]["tokens_per_s"] *= 0.55  # as if a neighbour had woken up
+    path.write_text(json.dumps(result))
+    [fitted] = read_calibrations([path], MARKET, SIZES["124M"])
+    assert fitted.misfit > 0.2
+    assert widths() == pytest.approx([each * (1 + fitted.misfit) ** 2 for each in good], rel=0.02)
+    assert "The fit misses a level" in output(line)
+
+
+def test_an_open_level_is_replayed_with_the_arrivals_that_bench_sends():
+    container = Container(TRUE_SPEED, 16, Lengths(16, 100))
+    assert bench_arrivals(container, 4, 48) == simulate(container, scattered(48, 12))
+
+
+def test_the_assumed_ranges_hold_what_two_zen_3_vcpus_did():
+    fast, slow = cpu_speeds(MARKET.hardware.cpu, SIZES["124M"], "int8", 2)[:2]
+    for spans, least_ms, most_ms in (
+        ([(40, 1)], 5, 6.3),
+        ([(40, 1)] * 16, 16, 17),
+        ([(0, 64)], 35, 35),
+    ):
+        low, high = (1000 * StepCost(each.each_s).predict(work_of(spans)) for each in (fast, slow))
+        assert low < least_ms <= most_ms < high
+    start = report("plan --load 300/day --only cloud-run-cpu")["options"][0]["cold_start_s"]
+    assert start["low"] < 1 < start["high"]
 
 
 def test_a_result_is_measured_only_where_it_was_taken(tmp_path):

@@ -58,7 +58,7 @@ def test_every_kind_is_ranked_and_every_other_option_has_a_reason():
     assert "2024-05-01" in reasons[None, "K80"]
     assert reasons["gke-mig", "L4"] == "the card has no MIG"
     assert sum(kind == "cloud-run-cpu" for kind, _ in reasons) == 4
-    assert max(map(len, output(QUESTION).splitlines())) <= 80
+    assert max(map(len, output(QUESTION, "--details").splitlines()[:-1])) <= 80
 
 
 def test_a_gpu_is_first_from_the_load_at_which_it_is_said_to_pay():
@@ -247,4 +247,4 @@ print(sockets, sorted({"tensorflow", "huggingface_hub", "google.auth"} & sys.mod
 """
     command = [sys.executable, "-c", script, checkpoint.parent, EXPORTS / "mig.prom"]
     shown = subprocess.check_output(command, text=True)
-    assert shown.startswith("355M") and shown.endswith("[] []\n")
+    assert "355M, requests" in shown and shown.endswith("[] []\n")

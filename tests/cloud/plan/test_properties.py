@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2run.cloud.plan import deployment
+from gpt2run.cloud.plan.demand import Demand
 from gpt2run.cloud.plan.latency import Lengths
 from gpt2run.cloud.plan.offers import KINDS, Offer, OfferSearch
-from gpt2run.cloud.plan.quotes import Demand, Quote
+from gpt2run.cloud.plan.quotes import Quote
 from gpt2run.cloud.plan.search import make_plan
 from gpt2run.cloud.plan.sizes import SIZES, PlannedModel
 from gpt2run.errors import UserError

@@ -167,7 +167,7 @@ def _price_keys(table: dict[str, Any], above: str = "") -> set[str]:
     for key, value in table.items():
         if isinstance(value, dict):
             keys |= _price_keys(value, f"{above}{key}.")
-        elif above and key != "source":
+        elif above and key != "source" and not key.startswith("free_"):
             keys.add(above + key)
     return keys
 

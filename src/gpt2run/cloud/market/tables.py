@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 FORMAT_VERSION = 1
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
+Allowance = Annotated[float, Meta(ge=0, le=1e12)]
 Positive = Annotated[float, Meta(ge=1e-3, le=1e6)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Count = Annotated[int, Meta(ge=1, le=10**5)]
@@ -25,12 +26,31 @@ class CloudRunPrices(Table, frozen=True):
     instance_vcpu_s: Amount
     instance_gib_s: Amount
     l4_s: Amount
+    # The free tier, for a month.
+    free_request_vcpu_s: Allowance = 0
+    free_request_gib_s: Allowance = 0
+    free_requests: Allowance = 0
+    free_instance_vcpu_s: Allowance = 0
+    free_instance_gib_s: Allowance = 0
 
     def hour(self, vcpus: int, gib: int, by_request: bool, gpu: bool = False) -> float:
         """Of one instance, while it is billed."""
         if by_request:
             return 3600 * (vcpus * self.request_vcpu_s + gib * self.request_gib_s)
         return 3600 * (vcpus * self.instance_vcpu_s + gib * self.instance_gib_s + gpu * self.l4_s)
+
+    def free(self, vcpu_s: float, gib_s: float, requests: float, by_request: bool) -> float:
+        """The dollars that the free tier takes off a month with this much use."""
+        if by_request:
+            return (
+                min(vcpu_s, self.free_request_vcpu_s) * self.request_vcpu_s
+                + min(gib_s, self.free_request_gib_s) * self.request_gib_s
+                + min(requests, self.free_requests) / 1e6 * self.million_requests
+            )
+        return (
+            min(vcpu_s, self.free_instance_vcpu_s) * self.instance_vcpu_s
+            + min(gib_s, self.free_instance_gib_s) * self.instance_gib_s
+        )
 
 
 class GkePrices(Table, frozen=True):

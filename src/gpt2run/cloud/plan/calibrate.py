@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.cloud.market.market import Market
 from gpt2run.cloud.market.slices import Profile
-from gpt2run.cloud.plan.latency import Container, Lengths, closed_loop, open_loop, percentiles
+from gpt2run.cloud.plan.latency import Container, Lengths, bench_arrivals, closed_loop, percentiles
 from gpt2run.cloud.plan.sizes import SIZES
 from gpt2run.cloud.plan.speed import Speed, Speeds, cpu_speeds, gpu_speeds
 from gpt2run.console.wording import excerpt
@@ -25,6 +25,7 @@ from gpt2run.models.shape import Shape
 Vector = NDArray[np.float64]
 
 CARRIED = 1.25  # a result that is carried elsewhere is taken to be within this factor
+GOOD_FIT = 0.05  # a fit that misses a level by more widens the speed's range by its error
 FARTHEST = 4  # a request this many times longer than any measured is no longer a measured one
 # Rows are the fitted factors: bandwidth, compute, and corrections to the prompt, the cache and the
 # request. Columns are the step's five terms and the request. One run of one length cannot tell the
@@ -81,8 +82,10 @@ class Calibration:
             "longer requests": tokens > FARTHEST * self.most_tokens,
         }
         source = f"{self.files} ({self.server.hardware})"
+        doubt = 1 + self.misfit if self.misfit > GOOD_FIT else 1
         if not any(differences.values()):
-            return Speeds(self.speed, self.speed, "measured", source)
+            fast, slow = self.speed.slowed(1 / doubt), self.speed.slowed(doubt)
+            return Speeds(fast, slow, "measured", source)
         here, there = (
             _stated(market, self.server, self.card, self.profile, each, self.server.threads)
             for each in (self.shape, shape)
@@ -92,7 +95,7 @@ class Calibration:
         cores = 1 if self.card else self.server.threads / vcpus
         least, most = sorted(cores**power for power in market.hardware.cpu.scaling)
         carried = " and ".join(name for name, differs in differences.items() if differs)
-        fast, slow = speed.slowed(least / CARRIED), speed.slowed(most * CARRIED)
+        fast, slow = speed.slowed(least / CARRIED / doubt), speed.slowed(most * CARRIED * doubt)
         return Speeds(fast, slow, "estimated", f"{source}, carried to {carried}")
 
 
@@ -214,7 +217,7 @@ def _errors(container: Container, point: Point) -> Iterator[float]:
         tokens_per_s = requests * container.lengths.new_tokens / run.seconds
         yield math.log(point.tokens_per_s / tokens_per_s)
     else:
-        run = open_loop(container, point.rate or 0, min(point.sent, 150), seed=0)
+        run = bench_arrivals(container, point.rate or 0, min(point.sent, 10**6), first=150)
         yield math.log(percentiles(run.latencies_s).p50 / point.latency_s.p50)
     # With company, the wait for a first token depends on how the clients happen to fall in step.
     if point.first_token_s and 1e-6 < point.first_token_s.p50 < 1e9 and point.concurrency == 1:

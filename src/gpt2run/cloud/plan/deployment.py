@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import yaml
 
-from gpt2run.cloud.manifests import cloud_run, knative, node_pool
+from gpt2run.cloud.manifests import cloud_run, knative, node_pool, presets
 from gpt2run.cloud.manifests.service import REQUEST_TIMEOUT_S, Manifest, ServiceSpec
 from gpt2run.cloud.plan.quotes import Quote
 from gpt2run.console.wording import rate
-from gpt2run.settings import Settings
+from gpt2run.settings import Settings, flag
 
 CLUSTER = "gpt2run"  # as deploy/gke.sh names it
 DEADLINE_OVER_P95 = 2.5
@@ -43,6 +43,30 @@ def service_of(quote: Quote, names: Names) -> ServiceSpec:
         settings=settings,
         billing=None if offer.billing == "node" else offer.billing,
     )
+
+
+def deploy_words(quote: Quote, source: str, names: Names) -> list[str] | None:
+    """The `gpt2run deploy` command that makes this very service. None on GKE."""
+    if quote.offer.billing == "node":
+        return None
+    service, usual = service_of(quote, names), Names()
+    options = {"cpu": service.cpu, "max-instances": service.max_instances}
+    options |= {"max-batch": service.max_batch} if service.max_batch != _usual_batch(quote) else {}
+    words = ["gpt2run", "deploy", f"./{source}" if source.startswith("-") else source]
+    words += [f"--{name}={value}" for name, value in options.items()]
+    words.append("--gpu" if service.gpu else f"--billing={service.billing}")
+    words += [f"{flag(name)}={value}" for name, value in service.settings.items()]
+    for name, value, default in (
+        ("region", quote.market.prices.region, quote.market.shipped_region),
+        ("service", names.service, usual.service),
+        ("account", names.account, usual.account),
+    ):
+        words += [f"--{name}={value}"] * (value != default)
+    return words
+
+
+def _usual_batch(quote: Quote) -> int:
+    return (presets.L4 if quote.offer.service.gpu else presets.CPU_124M).max_batch
 
 
 def manifest(quote: Quote, names: Names) -> Manifest:
@@ -93,9 +117,9 @@ def commands(quote: Quote, names: Names) -> list[list[str]]:
 
 
 def _heading(quote: Quote, names: Names) -> str:
-    guide = "gke" if quote.offer.billing == "node" else "deploy"
+    guide = "gpu" if quote.offer.billing == "node" else "deploy"
     variant = "gpu" if quote.offer.service.gpu else "cpu"
-    given = (names.image, names.account, names.zone if guide == "gke" else "")
+    given = (names.image, names.account, names.zone if guide == "gpu" else "")
     blanks = ", ".join(name for name in ("IMAGE", "ACCOUNT", "ZONE") if name in given)
     fill = f" Fill in {blanks} where shown." if blanks else ""
     return (

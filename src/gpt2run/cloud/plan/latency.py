@@ -15,7 +15,7 @@ from gpt2run.engine.scheduler import Scheduler
 from gpt2run.engine.sequence import Sequence, SequenceGroup
 from gpt2run.engine.types import Job, ModelCard
 from gpt2run.loadtest.results import Percentiles
-from gpt2run.loadtest.traffic import poisson
+from gpt2run.loadtest.traffic import poisson, scattered
 
 REQUESTS = 500
 SEED = 1
@@ -38,12 +38,17 @@ class Run(NamedTuple):
     first_tokens_s: list[float]
 
 
+def _costs(container: Container) -> tuple[ModelCard, Costs]:
+    """With no prefix cache and no speculation, since what they save depends on the texts."""
+    model = ModelCard("", 1, sum(container.lengths), 0, container.speed.prefill_chunk)
+    return model, Costs(model, StepCost(container.speed.each_s))
+
+
 def simulate(container: Container, arrivals: Iterable[float], follow_ups: int = 0) -> Run:
     """Each of the first `follow_ups` answers brings a new request at once, as in a closed loop."""
     speed, max_batch, lengths = container
-    model = ModelCard("", 1, sum(lengths), 0, speed.prefill_chunk)
+    model, costs = _costs(container)
     job = Job([[0] * lengths.prompt_tokens], lengths.new_tokens)
-    costs = Costs(model, StepCost(speed.each_s))
     scheduler = Scheduler(max_batch, Residency(), costs)
     scheduler.residency.loaded(model)
     server, due = Simulator(scheduler, costs), deque(arrivals)
@@ -75,6 +80,11 @@ def open_loop(container: Container, rate: float, requests: int, seed: int = SEED
     return simulate(container, itertools.islice(poisson(rate, math.inf, seed), requests))
 
 
+def bench_arrivals(container: Container, rate: float, sent: int, first: int | None = None) -> Run:
+    """The very arrivals that `bench --rate` sent, or the first of them."""
+    return simulate(container, scattered(sent, sent / rate)[:first])
+
+
 def percentiles(values: list[float]) -> Percentiles:
     found = Percentiles.of(values)
     assert found is not None
@@ -97,7 +107,20 @@ def alone_s(speed: Speed, lengths: Lengths) -> float:
 def full_rate(container: Container) -> float:
     """Requests a second with every slot taken: each pays for its own work and a share of steps."""
     speed, max_batch, lengths = container
-    chunks = math.ceil(lengths.prompt_tokens / speed.prefill_chunk)
-    steps = chunks + lengths.new_tokens - 1
-    own_steps = max(steps / max_batch, lengths.prompt_tokens / speed.prefill_chunk)
-    return 1 / (alone_s(speed, lengths) - (steps - own_steps) * speed.each_s[0])
+    decode_steps, prefill_steps = lengths.new_tokens - 1, _crowded_prefill_steps(container)
+    steps_alone = math.ceil(lengths.prompt_tokens / speed.prefill_chunk) + decode_steps
+    own_steps = max((math.ceil(prefill_steps) + decode_steps) / max_batch, prefill_steps)
+    return 1 / (alone_s(speed, lengths) - (steps_alone - own_steps) * speed.each_s[0])
+
+
+def _crowded_prefill_steps(container: Container) -> float:
+    """A chunk shrinks beside streams, and the chunks in turn decide how many streams there are."""
+    (model, costs), (prompt_tokens, new_tokens) = _costs(container), container.lengths
+    beside_streams = 0  # of the prompt's tokens
+    for streams in range(container.max_batch - 1, 0, -1):
+        chunk = costs.prefill_chunk(model, streams)
+        beside_streams = (new_tokens - 1) * chunk
+        if beside_streams >= streams * prompt_tokens:
+            return prompt_tokens / chunk
+    shared_steps = new_tokens - 1 if beside_streams else 0
+    return shared_steps + (prompt_tokens - beside_streams) / model.prefill_chunk

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpt2run.cloud.market.market import HOURS_A_MONTH, Market
-from gpt2run.cloud.plan.latency import Container, Lengths, alone_s, full_rate, p95_s
+from gpt2run.cloud.plan.demand import Demand
+from gpt2run.cloud.plan.latency import Container, alone_s, full_rate, p95_s
 from gpt2run.cloud.plan.offers import Offer
 from gpt2run.cloud.plan.speed import Speed
 
@@ -30,17 +31,8 @@ LEVELS = (
     0.72,
     0.8,
 )
-
-
-class Demand(NamedTuple):
-    rps: float
-    lengths: Lengths
-    p95_s: float
-    busy_hours: float = 24  # in a day; there is no load in the others
-
-    @property
-    def requests_a_month(self) -> float:
-        return self.rps * 3600 * HOURS_A_MONTH * self.busy_hours / 24
+# Cloud Run's start-up boost doubles the vCPUs, up to a limit, until a while after the start.
+BOOST_MOST_VCPUS, BOOST_AFTER_S = 8, 10
 
 
 class Range(NamedTuple):
@@ -91,6 +83,34 @@ class Quote:
         return Range(self._cost(self.fewest_nodes, self.offer.speeds.fast, False), self.budget)
 
     @property
+    def before_free_tier(self) -> Range:
+        """`month`, with what cold starts are billed for."""
+        return Range(self._billed(upper=False)[0], self._billed(upper=True)[0])
+
+    @property
+    def bill(self) -> Range:
+        """What is left of that after Cloud Run's free tier."""
+        ends = (self._billed(upper) for upper in (False, True))
+        return Range(*(max(0.0, round(cost - free, 6)) for cost, free in ends))
+
+    @property
+    def ceiling(self) -> float:
+        """A month with every node always busy. Cloud Run's fee for each request is on top."""
+        assert self.nodes
+        return self.nodes * self.offer.node_hour * HOURS_A_MONTH + self.cluster_fees
+
+    @property
+    def cluster_fees(self) -> float:
+        gke = self.market.prices.gke
+        hour = gke.cluster_hour + gke.system_pool_hour if self.offer.billing == "node" else 0
+        return hour * HOURS_A_MONTH
+
+    @property
+    def cold_starts(self) -> float:
+        """The requests in a month that find nothing running."""
+        return self.demand.cold_starts_a_month(self._idle_s)
+
+    @property
     def million_tokens(self) -> Range:
         millions = self.demand.requests_a_month * self.demand.lengths.new_tokens / 1e6
         return Range(self.month.low / millions, self.month.high / millions)
@@ -99,7 +119,7 @@ class Quote:
     def p95(self) -> Range:
         """With `nodes` nodes."""
         assert self.nodes
-        rate = self.demand.rps / (self.nodes * self.offer.containers)
+        rate = self.demand.peak_rps / (self.nodes * self.offer.containers)
         slow = self.container(self.offer.speeds.slow)
         level = self._level(slow)
         assert level
@@ -124,7 +144,8 @@ class Quote:
         return Container(speed, self.offer.service.max_batch, self.demand.lengths)
 
     def _nodes_at(self, container: Container, level: float) -> int:
-        return math.ceil(self.demand.rps / (level * full_rate(container) * self.offer.containers))
+        node_rps = level * full_rate(container) * self.offer.containers
+        return math.ceil(self.demand.peak_rps / node_rps)
 
     def _nodes(self, speed: Speed) -> int | None:
         level = self._level(container := self.container(speed))
@@ -151,17 +172,53 @@ class Quote:
             trial = (met + missed + 1) // 2
         return LEVELS[met] if met >= 0 else None
 
+    @property
+    def _idle_s(self) -> float:
+        tables = self.market.hardware
+        return 60 * (tables.gke if self.offer.billing == "node" else tables.cloud_run).idle_minutes
+
     def _cost(self, nodes: int, speed: Speed, upper: bool) -> float:
-        offer, demand, prices = self.offer, self.demand, self.market.prices
-        if offer.billing == "request":
+        fees = self.cluster_fees
+        if self.offer.billing == "request":
+            fees = (
+                self.demand.requests_a_month / 1e6 * self.market.prices.cloud_run.million_requests
+            )
+        return self._node_hours(nodes, speed, upper) * self.offer.node_hour + fees
+
+    def _node_hours(self, nodes: int, speed: Speed, upper: bool) -> float:
+        """In a month. `nodes` is for the peak, and the steady load needs its share of them."""
+        demand, spike = self.demand, self.demand.spike
+        steady = math.ceil(nodes * (demand.rps / demand.peak_rps))
+        if self.offer.billing == "request":
             # An instance is billed while it has a request. That is longest if requests never share
             # a step, and shortest if they share them and do not slow each other.
-            in_flight = demand.rps * alone_s(speed, demand.lengths)
-            active = min(nodes, in_flight) if upper else -nodes * math.expm1(-in_flight / nodes)
-            fees = demand.requests_a_month / 1e6 * prices.cloud_run.million_requests
-            return active * offer.node_hour * HOURS_A_MONTH * demand.busy_hours / 24 + fees
-        on_gke, tables = offer.billing == "node", self.market.hardware
-        idle_minutes = (tables.gke if on_gke else tables.cloud_run).idle_minutes
-        hours = min(24, demand.busy_hours + idle_minutes / 60 + offer.cold_start_s[upper] / 3600)
-        fees = prices.gke.cluster_hour + prices.gke.system_pool_hour if on_gke else 0
-        return (nodes * offer.node_hour * hours / 24 + fees) * HOURS_A_MONTH
+            def active(rps: float, count: int) -> float:
+                in_flight = rps * alone_s(speed, demand.lengths)
+                return min(count, in_flight) if upper else -count * math.expm1(-in_flight / count)
+
+            usual, peak = active(demand.rps, steady), active(demand.peak_rps, nodes)
+            usual, linger_s = usual * demand.busy_hours / 24, 0.0
+        else:
+            linger_s = self._idle_s + self.offer.cold_start_s[upper]
+            # Each request keeps an instance for that long, so a very quiet service is often off.
+            awake = -math.expm1(-demand.rps * (linger_s + alone_s(speed, demand.lengths)))
+            usual, peak = steady * awake * min(24, demand.busy_hours + linger_s / 3600) / 24, nodes
+        spike_hours = min(HOURS_A_MONTH, (spike.seconds + linger_s) / 3600) if spike else 0
+        return usual * (HOURS_A_MONTH - spike_hours) + peak * spike_hours
+
+    def _billed(self, upper: bool) -> tuple[float, float]:
+        """One end of a month's cost with its cold starts, and the free tier's part of that."""
+        offer, service, prices = self.offer, self.offer.service, self.market.prices.cloud_run
+        if offer.billing == "node":
+            return self.month[upper], 0
+        assert self.nodes
+        nodes, speed = (self.nodes if upper else self.fewest_nodes), offer.speeds[:2][upper]
+        by_request, start_s = offer.billing == "request", offer.cold_start_s[upper]
+        starting_s = self.cold_starts * start_s * by_request  # by instance, `month` has them
+        boost_vcpus = min(2 * service.cpu, BOOST_MOST_VCPUS) - service.cpu
+        boost_vcpu_s = self.cold_starts * boost_vcpus * (start_s + BOOST_AFTER_S * upper)
+        cost = self.month[upper] + starting_s / 3600 * offer.node_hour
+        cost += boost_vcpu_s / 3600 * prices.hour(1, 0, by_request)
+        seconds = 3600 * self._node_hours(nodes, speed, upper) + starting_s
+        used = seconds * service.cpu + boost_vcpu_s, seconds * service.memory_gib
+        return cost, prices.free(*used, self.demand.requests_a_month, by_request)

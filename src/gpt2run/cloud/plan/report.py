@@ -1,9 +1,11 @@
-"""A plan as text, as JSON and as a plot. docs/sizing.md promises the JSON."""
+"""Every option of a plan: as tables, as JSON and as a plot. docs/sizing.md promises the JSON."""
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gpt2run.cloud.plan.deployment import Names, deploy_words
 from gpt2run.cloud.plan.offers import KINDS
 from gpt2run.cloud.plan.quotes import Quote
 from gpt2run.cloud.plan.search import LOADS, BreakEven, Plan
@@ -13,15 +15,18 @@ from gpt2run.console.wording import paragraph, rate, span
 
 JSON_VERSION = 1
 POOR_FIT = 0.15
-_BILLING = {"request": "billed by request", "instance": "billed by instance"}
+FLOOD = (
+    "Billed by request, a flood of requests has no ceiling. --billing instance has one, and pays "
+    "for idle time."
+)
 
 
-def as_text(plan: Plan) -> str:
+def details(plan: Plan) -> str:
     demand, ranked = plan.demand, list(enumerate(plan.ranked, 1))
     question = (
-        f"{plan.search.model.name} at {rate(demand.rps)} for {demand.busy_hours:g} "
-        f"hours a day, {demand.lengths.prompt_tokens} prompt tokens and "
-        f"{demand.lengths.new_tokens} new, p95 within {demand.p95_s:g} s."
+        f"These are the cheapest of each kind for {demand.lengths.prompt_tokens} prompt tokens and "
+        f"{demand.lengths.new_tokens} new, with a p95 within {demand.p95_s:g} s. Their costs leave "
+        "out the free tier."
     )
     rented = table(
         ("#", "Option", "Machine", "Nodes", "Per GPU", "Concurrency", "Memory"),
@@ -45,7 +50,7 @@ def as_text(plan: Plan) -> str:
         paragraph(question),
         rented,
         expected,
-        paragraph(f"{_verdict(plan)} {_break_even_text(plan, plan.break_even())}"),
+        paragraph(f"{_ties(plan)} {_break_even_text(plan, plan.break_even())}".strip()),
         _ruled_out(plan),
         "\n".join(paragraph(note, "- ", "  ") for note in [*_sources(plan), *notes(plan)]),
         paragraph(plan.search.market.dates()),
@@ -89,16 +94,13 @@ def _borrowed(quote: Quote) -> list[str]:
     return [key for key in keys if key in market.borrowed]
 
 
-def _verdict(plan: Plan) -> str:
-    offer = plan.ranked[0].offer
-    billing = f", {_BILLING[offer.billing]}" if offer.kind == "cloud-run-cpu" else ""
+def _ties(plan: Plan) -> str:
     ties = [
         f" {rank} ties with {_listed(later)}."
         for rank, quote in enumerate(plan.ranked, 1)
         if (later := [str(other) for other in plan.ties(quote) if other > rank])
     ]
-    overlap = " Ranges of cost that overlap are a tie:" if ties else ""
-    return f"Chosen: {offer.kind} on {offer.machine}{billing}.{overlap}{''.join(ties)}"
+    return f"Ranges of cost that overlap are a tie:{''.join(ties)}" if ties else ""
 
 
 def _listed(names: list[str]) -> str:
@@ -152,19 +154,20 @@ def _sources(plan: Plan) -> list[str]:
     ]
 
 
-def notes(plan: Plan) -> list[str]:
+def notes(plan: Plan, quotes: Sequence[Quote] = ()) -> list[str]:
+    """Cautions about these options, or about all of them."""
     market, found = plan.search.market, []
     for each in plan.search.calibrations:
         if not each.card:
             found.append(f"Cloud Run's vCPUs are taken to be as fast as those of {each.files}.")
         if each.misfit > POOR_FIT:
             found.append(
-                f"The fit misses a level of {each.files} by {each.misfit:.0%}; measure again on "
-                "a quiet machine."
+                f"The fit misses a level of {each.files} by {each.misfit:.0%}, so its ranges "
+                "are that much wider; measure again on a quiet machine."
             )
         if each.most_sequences < 2:
             found.append(f"{each.files} has no batch in it; measure with --concurrency 1,4,16.")
-    for quote in plan.ranked:
+    for quote in quotes or plan.ranked:
         offer, quota = quote.offer, market.hardware.cloud_run.l4_quota
         if keys := _borrowed(quote):
             found.append(
@@ -172,10 +175,7 @@ def notes(plan: Plan) -> list[str]:
                 f"the file for {market.prices.region} lacks."
             )
         if offer.billing == "request":
-            found.append(
-                "Billed by request, a flood of requests has no ceiling. --billing instance has "
-                "one, and pays for idle time."
-            )
+            found.append(FLOOD)
         if offer.kind == "cloud-run-l4" and (quote.nodes or 0) > quota:
             found.append(f"cloud-run-l4 needs {quote.nodes} GPUs, and a first quota is {quota}.")
         if offer.service.gpu and (retirement := market.retirement(offer.service.gpu.type)):
@@ -188,7 +188,7 @@ def notes(plan: Plan) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
+def as_json(plan: Plan, source: str, names: Names) -> dict[str, Any]:
     demand, break_even = plan.demand, plan.break_even()
     return {
         "version": JSON_VERSION,
@@ -198,7 +198,10 @@ def as_json(plan: Plan) -> dict[str, Any]:
             **demand.lengths._asdict(),
             "p95_s": demand.p95_s,
             "busy_hours": demand.busy_hours,
+            "spike": demand.spike and demand.spike._asdict(),
+            "requests_per_month": round(demand.requests_a_month, 6),
         },
+        "deploy_command": deploy_words(plan.ranked[0], source, names),
         "options": [_option(plan, rank, quote) for rank, quote in enumerate(plan.ranked, 1)],
         "gpu_pays_from": break_even and break_even._asdict() | {"basis": "estimated"},
         "ruled_out": [each._asdict() for each in plan.ruled_out],
@@ -234,6 +237,9 @@ def _option(plan: Plan, rank: int, quote: Quote) -> dict[str, Any]:
         "cold_start_s": marked(offer.cold_start_s, "estimated"),
         "cost_per_month": marked(quote.month),
         "cost_per_million_tokens": marked(quote.million_tokens),
+        "bill_per_month": marked(quote.bill),
+        "ceiling_per_month": round(quote.ceiling, 6),
+        "cold_starts_per_month": round(quote.cold_starts, 6),
     }
 
 

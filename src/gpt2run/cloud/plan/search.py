@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpt2run.cloud.plan.demand import Demand
 from gpt2run.cloud.plan.latency import alone_s
 from gpt2run.cloud.plan.offers import KINDS, Kind, Offer, OfferSearch, RuledOut
-from gpt2run.cloud.plan.quotes import Demand, Quote
+from gpt2run.cloud.plan.quotes import Quote
 from gpt2run.console.wording import money, round_up, span
 from gpt2run.errors import UserError
 

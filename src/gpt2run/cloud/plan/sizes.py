@@ -1,8 +1,9 @@
-"""A model's sizes, from its name or from its checkpoint's small files. No weights are read."""
+"""A model's sizes, from its name or from what its files say. No weights are loaded."""
 
 import json
 import lzma
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ from gpt2run.errors import UserError
 from gpt2run.host.decoding import decode_text
 from gpt2run.host.folders import expand_home
 from gpt2run.models.bundle.reader import BundleManifest, is_bundle, read_manifest
-from gpt2run.models.filenames import MANIFEST, is_archive
+from gpt2run.models.filenames import MANIFEST, NANOGPT_FILE, WEIGHT_FILES, step_of
 from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.config import read_shape
+from gpt2run.models.formats.nanogpt import read_nanogpt
+from gpt2run.models.formats.transformers_export import read_transformers_export
 from gpt2run.models.precision import Precision, choose_precision
 from gpt2run.models.shape import Shape
-from gpt2run.models.sources import resolve
+from gpt2run.models.sources import archive, local, resolve
 
 
 def _gpt2(width: int, layers: int) -> Shape:
@@ -61,16 +64,29 @@ class PlannedModel:
         return choose_precision("auto", gpu, self.stored, self.kl)
 
 
+def _size_called(source: str) -> str | None:
+    name = source.strip().lower().removeprefix("openai-community/").partition("@")[0]
+    return next((size for size, names in _NAMES.items() if name in names), None)
+
+
+def source_to_deploy(source: str) -> str:
+    """What `gpt2run deploy` takes for it: a size stands for OpenAI's own model."""
+    if size := _size_called(source):
+        return source if "@" in source else f"openai-community/{_NAMES[size][-1]}"
+    path = expand_home(source)
+    return str(path.parent if path.suffix.lower() == ".json" else path)
+
+
 def find_model(source: str) -> PlannedModel:
-    name = source.strip().lower().removeprefix("openai-community/")
-    size = next((size for size, names in _NAMES.items() if name in names), None)
-    if size:
+    if size := _size_called(source):
         return PlannedModel(SIZES[size])
     try:
-        local = bool(name) and any(expand_home(source + e).exists() for e in ("", ".index"))
+        on_disk = bool(source.strip()) and any(
+            expand_home(source + e).exists() for e in ("", ".index")
+        )
     except (OSError, RuntimeError, ValueError):
-        local = False
-    if not local:
+        on_disk = False
+    if not on_disk:
         raise UserError(
             f"{excerpt(source)} is neither a size nor a checkpoint on this disk, and `plan` "
             f"downloads nothing; {_ADVICE}"
@@ -80,16 +96,44 @@ def find_model(source: str) -> PlannedModel:
         return _from_config(read_json(path, "a model's sizes"), str(path))
     if not (path.is_dir() and any((path / config).is_file() for config in CONFIGS)):
         path = resolve.find_local(source) or path
-    if path.is_file() and is_archive(path.name):
+    if path.is_file() and not step_of(path.name):
         return _from_archive(path)
+    return _from_folder(path)
+
+
+def _from_folder(path: Path) -> PlannedModel:
     folder = path if path.is_dir() else path.parent
     if is_bundle(folder):
         manifest = read_manifest(folder)
         return PlannedModel(manifest.shape, manifest.precision, manifest.kl)
-    for config in (folder / name for name in CONFIGS):
+    base = local.adapter_base(folder) or folder
+    if isinstance(base, str):
+        if size := _size_called(base):
+            return PlannedModel(SIZES[size])
+        raise UserError(
+            f"{folder} is an adapter for {excerpt(base)}, which is not on this disk, and `plan` "
+            f"downloads nothing; {_ADVICE}"
+        )
+    weights = next((name for name in WEIGHT_FILES if (base / name).exists()), None)
+    if weights == NANOGPT_FILE:
+        return _from_config(read_nanogpt(base / weights).config, str(base / weights))
+    for config in (base / name for name in CONFIGS):
         if config.is_file():
             return _from_config(read_json(config, "a model's sizes"), str(config))
-    raise UserError(f"{folder} has no hparams.json or config.json; {_ADVICE}")
+    if weights:
+        return _from_tensors(base)
+    raise UserError(f"{base} has no hparams.json or config.json; {_ADVICE}")
+
+
+def _from_tensors(folder: Path) -> PlannedModel:
+    tensors = read_transformers_export(folder).tensors
+    try:
+        (n_vocab, n_embd), (n_ctx, _) = tensors["wte"].dimensions, tensors["wpe"].dimensions
+    except (KeyError, ValueError):
+        raise broken(folder, "a config.json, or GPT-2's tensors wte and wpe", "neither") from None
+    n_layer = sum(name.endswith("/ln_1/g") for name in tensors)
+    sizes = {"n_vocab": n_vocab, "n_embd": n_embd, "n_ctx": n_ctx, "n_layer": n_layer}
+    return _from_config(sizes, str(folder / "config.json"))
 
 
 def _from_config(config: dict[str, Any], place: str) -> PlannedModel:
@@ -118,7 +162,13 @@ def _from_archive(path: Path) -> PlannedModel:
         *(EOFError, OSError, RuntimeError, TypeError, ValueError, msgspec.ValidationError),
     ):
         raise broken(path, "a whole tar or zip archive of a model") from None
-    raise UserError(f"{path} has no hparams.json or config.json; {_ADVICE}")
+    # nanoGPT and adapters give their sizes in other ways, which need the files on a disk.
+    with tempfile.TemporaryDirectory() as scratch:
+        archive.unpack(path, unpacked := Path(scratch) / path.name)
+        try:
+            return _from_folder(local.find(unpacked) or unpacked)
+        except UserError as error:
+            raise UserError(str(error).replace(str(unpacked), str(path))) from None
 
 
 def _configs_in(path: Path) -> dict[str, bytes]:
@@ -126,9 +176,9 @@ def _configs_in(path: Path) -> dict[str, bytes]:
         return PurePosixPath(name).name in CONFIGS and size <= LARGEST_CONFIG_BYTES
 
     if not tarfile.is_tarfile(path):
-        with zipfile.ZipFile(path) as archive:
-            names = {each.filename.replace("\\", "/"): each for each in archive.infolist()}
-            return {n: archive.read(each) for n, each in names.items() if wanted(n, each.file_size)}
+        with zipfile.ZipFile(path) as zipped:
+            names = {each.filename.replace("\\", "/"): each for each in zipped.infolist()}
+            return {n: zipped.read(each) for n, each in names.items() if wanted(n, each.file_size)}
     with tarfile.open(path) as tar:
         members = (each for each in tar if each.isreg() and wanted(each.name, each.size))
         return {each.name: file.read() for each in members if (file := tar.extractfile(each))}
