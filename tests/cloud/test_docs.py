@@ -11,9 +11,7 @@ from gpt2run.models import memory
 from gpt2run.models.bundle.layout import weights_bytes
 from tests.cloud.commands import ROOT, invoke, report
 
-PAGES = {
-    name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("sizing", "gpus", "hardware")
-}
+PAGES = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("cost", "gpu")}
 EXAMPLE = re.compile(r"```console\n\$ gpt2run ((?:[^\n]*\\\n)*[^\n]*)\n(.*?)```", re.DOTALL)
 
 
@@ -59,7 +57,7 @@ def cores_row(size):
     return row(size, option["machine"], *(span(each["low"], each["high"]) for each in ranges))
 
 
-@pytest.mark.parametrize("page", ["sizing", "gpus"])
+@pytest.mark.parametrize("page", PAGES)
 def test_each_example_is_what_the_command_prints(page, monkeypatch):
     """A line of three dots stands for any lines."""
     monkeypatch.chdir(ROOT)
@@ -72,20 +70,26 @@ def test_each_example_is_what_the_command_prints(page, monkeypatch):
 
 
 def test_the_example_prices_work_as_copied_from_a_browser(tmp_path):
-    copied = re.search(r"```toml.*?```", PAGES["sizing"], re.DOTALL)[0].replace(" =", "\xa0=")
+    copied = re.search(r"```toml.*?```", PAGES["cost"], re.DOTALL)[0].replace(" =", "\xa0=")
     (path := tmp_path / "prices.toml").write_text(copied, "utf-8")
     assert report("gpus --gpu l4 --prices", path)["cards"][0]["cost_per_hour"] == 0.78
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_the_hardware_page_is_the_servers_arithmetic(size):
+def test_what_each_size_needs_is_the_servers_arithmetic(size):
     for line in [*hardware_rows(size), cores_row(size)]:
-        assert line in PAGES["hardware"]
+        assert line in PAGES["cost"]
 
 
-@pytest.mark.parametrize("page", ["sizing", "gpus"])
-def test_every_flag_is_documented(page):
-    flags = re.findall(
-        r"^  (--[\w-]+)", invoke(f"{page.replace('sizing', 'plan')} -h").output, re.M
-    )
-    assert flags and [flag for flag in flags if f"`{flag}" not in PAGES[page]] == []
+@pytest.mark.parametrize(
+    ("command", "page"), [("plan", "cost"), ("bench", "cost"), ("gpus", "gpu")]
+)
+def test_every_flag_is_documented(command, page):
+    flags = re.findall(r"^  (--[\w-]+)", invoke(f"{command} -h").output, re.M)
+    assert flags and [flag for flag in flags if not re.search(f"[` ]{flag}\\b", PAGES[page])] == []
+
+
+def test_every_key_of_the_plans_json_is_documented():
+    found = report("plan --load 300/day --only cloud-run-cpu")
+    keys = [*found, *found["load"], *found["options"][0]]
+    assert [key for key in keys if not re.search(rf"`{key}(\[\])?`", PAGES["cost"])] == []

@@ -1,4 +1,4 @@
-"""What a bench run measured. The JSON is a stored format: see docs/bench.md."""
+"""What a bench run measured. The JSON is a stored format: see docs/cost.md."""
 
 import json
 import math

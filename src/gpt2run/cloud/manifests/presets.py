@@ -69,7 +69,7 @@ def _largest(models: list[tuple[Shape, Precision]]) -> tuple[Shape, Precision]:
 def manifests() -> dict[str, tuple[str, Manifest]]:
     """By path: what the file is for, and its data."""
     run = "Cloud Run {}. Fill in IMAGE and ACCOUNT: see docs/deploy.md."
-    gke = "Knative on GKE, {}. Fill in IMAGE: see docs/gke.md."
+    gke = "Knative on GKE, {}. Fill in IMAGE: see docs/gpu.md."
     return {
         "service.yaml": (gke.format("an L4 for each pod"), knative.manifest(GKE)),
         "deploy/knative-time-sharing.yaml": (

@@ -1,4 +1,4 @@
-"""Every option of a plan: as tables, as JSON and as a plot. docs/sizing.md promises the JSON."""
+"""Every option of a plan: as tables, as JSON and as a plot. docs/cost.md promises the JSON."""
 
 import itertools
 from collections.abc import Sequence
