@@ -179,6 +179,8 @@ class OfferSearch:
         measured = self._calibration(gpu)
         precision = measured.server.precision if measured else self.model.precision(gpu=True)
         usable = (part or card).memory_gb * GIB * (1 - tables.gpu.reserved_share)
+        if kind == "cloud-run-l4":  # or `gpt2run deploy` would refuse the largest batch
+            usable = min(usable, presets.L4_BYTES)
         cap = gpu_limit(
             int(usable), max(1, int(usable / gpu.clients - tables.gpu.context_gb * 1e9))
         )
