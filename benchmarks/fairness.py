@@ -15,8 +15,10 @@ from benchmarks.bundles import stock_bundle
 from benchmarks.footprint import anonymous_mb, limited, sampling
 from benchmarks.harness import Spread, markdown_table
 from benchmarks.launcher import Server
+from gpt2run.cloud.plan.sizes import SIZES
+from gpt2run.models.memory import resident_bytes
 
-LIMIT_BYTES, WEIGHTS_MB = 512 * 2**20, 135
+LIMIT_BYTES, WEIGHTS_MB = 512 * 2**20, resident_bytes(SIZES["124M"], "int8") / 1e6
 HOLD_S = 3  # for which a client that only takes up room stays
 Greedy = Callable[[Server], object]
 

@@ -9,20 +9,22 @@ from pathlib import Path
 
 from benchmarks.bundles import stock_bundle
 from benchmarks.harness import closed_loop, markdown_table
-from benchmarks.launcher import BUILD, Server
+from benchmarks.launcher import Server
+from benchmarks.levers import prompts
 from gpt2run.console.plots import figure
 from gpt2run.loadtest.results import Percentiles, Point, summarise
 from gpt2run.loadtest.traffic import Json, Target, open_loop, poisson
 
-REQUEST: Json = {"prefix": "Once upon a time there was", "length": 64, "top_k": 40}
+REQUEST: Json = {"length": 64, "top_k": 40}
 LOADS = (0.5, 1, 2, 3)
 
 
 class Trial:
     def __init__(self, server: Server, seconds: float) -> None:
         self.server, self.target, self.seconds = server, Target(server.url), seconds
-        closed_loop(server.port, [REQUEST] * 32, 16)
+        self.prompts = prompts(6)
         self.peak = self._full_batches()
+        self.pick = random.Random(0)
         self.health_s: list[float] = []
 
     @property
@@ -38,19 +40,29 @@ class Trial:
         before, self.peak = self.peak, self._full_batches()
         return point.goodput_per_s / ((before + self.peak) / 2)
 
+    def _request(self) -> Json:
+        return REQUEST | {"prefix": next(self.prompts)}
+
     def _full_batches(self) -> float:
-        return closed_loop(self.server.port, [REQUEST] * 48, 16).tokens_per_s()
+        return closed_loop(
+            self.server.port, [self._request() for _ in range(32)], 16
+        ).tokens_per_s()
 
     def run(self, load: float, admission: bool = True, kind: str = "Poisson") -> Point:
-        pick, rate = random.Random(0), load * self.capacity
-        offsets = list(poisson(rate, self.seconds))
+        pick, rate = self.pick, load * self.capacity
+        offsets = list(poisson(rate, self.seconds, pick.randrange(2**32)))
         if kind == "bursts":  # the same arrivals, each second's within a tenth of it
             offsets = [int(offset) + offset % 1 / 10 for offset in offsets]
-        arrivals = []
+        arrivals, mixed = [], prompts(24)
         for offset in offsets:
-            fields = REQUEST | ({"deadline_ms": int(self.deadline_s * 1000)} if admission else {})
+            fields = self._request() | (
+                {"deadline_ms": int(self.deadline_s * 1000)} if admission else {}
+            )
             if kind == "mixed lengths":
-                fields |= {"prefix": " word" * pick.randint(1, 24), "length": pick.randint(16, 112)}
+                fields |= {
+                    "prefix": " ".join(next(mixed).split()[: pick.randint(1, 20)]),
+                    "length": pick.randint(16, 112),
+                }
             arrivals.append((offset, functools.partial(self.target.generate, fields)))
         started_at = time.monotonic()
         samples = open_loop(arrivals)
@@ -74,7 +86,7 @@ class Trial:
         return result, 1000 * Percentiles.of(self.health_s).p99
 
     def send_unbroken_text(self) -> None:
-        for _ in range(100):
+        for _ in range(20):
             for size, status in ((1_000_000, 400), (100_000, 200)):
                 found, body = self.server.request("/tokenize", {"prompt": "a" * size})
                 if found != status:
@@ -84,14 +96,15 @@ class Trial:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("--plot", type=Path, default=BUILD / "goodput.png")
+    parser.add_argument("--seconds", type=float, default=12)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="also plot goodput against load, into this file")
     options = parser.parse_args()
     with Server(model=stock_bundle()) as server:
         trial = Trial(server, options.seconds)
         print(f"peak {trial.peak:.0f} tokens/s; deadline {trial.deadline_s * 1000:.0f} ms")
         rows = []
-        for kind in ("Poisson", "mixed lengths", "bursts"):
+        for kind in ["Poisson", "mixed lengths", "bursts"] * options.runs:
             point, health_ms = trial.health_p99_ms(functools.partial(trial.run, 3, True, kind))
             admitted = point.sent - point.refused
             rows.append(
@@ -114,7 +127,8 @@ def main() -> None:
         _, health_ms = trial.health_p99_ms(functools.partial(trial.send_unbroken_text))
         print(f"/health p99 while megabytes of unbroken text are refused: {health_ms:.0f} ms")
 
-        trial.seconds *= 0.75
+        if not options.plot:
+            return
         with figure(options.plot) as ((axes,),):
             for admission, label in (
                 (True, "Admission by deadline"),

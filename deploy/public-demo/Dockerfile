@@ -1,5 +1,5 @@
 # The settings of a public demo, on top of the image that the main Dockerfile builds.
-# docs/public-demo.md explains each. Put your own page's origin here.
+# docs/deploy.md explains each. Put your own page's origin here.
 ARG IMAGE=gpt2run
 FROM ${IMAGE}
 ENV GPT2RUN_ALLOWED_ORIGINS=https://demo.example.com \

@@ -86,7 +86,7 @@ def test_the_documented_deploy_commands_are_the_ones_that_builds_run(service):
 
 
 def test_the_demo_page_shows_what_the_demo_image_sets():
-    page = (ROOT / "docs/public-demo.md").read_text()
+    page = (ROOT / "docs/deploy.md").read_text()
     shown = dict(re.findall(r"^\| `(GPT2RUN_\w+)` \| `(.*?)`", page, re.MULTILINE))
     assert shown == variables_set_by(ROOT / "deploy/public-demo/Dockerfile")
 

@@ -123,3 +123,16 @@ def test_threads_that_are_not_pinned_follow_the_quota_down(tiny_model, monkeypat
                 4,
             )
             assert (backend.logits([1, 2, 3]) == before).all()
+
+
+@pytest.mark.parametrize("damaged", [b"", b"librarx"])
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch, damaged):
+    def compile_quickly(work):
+        (work / "ops.so").write_bytes(b"library")
+        return work / "ops.so"
+
+    monkeypatch.setattr(build, "_compile", compile_quickly)
+    build.build_ops(tmp_path).write_bytes(damaged)
+    assert build.build_ops(tmp_path).read_bytes() == b"library"
+    monkeypatch.setattr(build, "_compile", None)
+    assert build.build_ops(tmp_path).read_bytes() == b"library"

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2run.backend.scores import mean_kl
+from gpt2run.engine.types import Draw, Span
 from gpt2run.errors import UserError
 from gpt2run.models import precision
 from gpt2run.models.bundle.quantise import dequantise, quantise
@@ -19,6 +20,8 @@ from gpt2run.models.bundle.writer import add_file
 from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
 from gpt2run.prepare import prepare
 from gpt2run.settings import load_settings
+from gpt2run.text.corpus_index import CorpusIndex
+from gpt2run.text.template import bundled_template
 from gpt2run.text.tokenizer import Tokenizer
 from tests.support.backends import KERNELS, all_logits, backend_for, fetched
 from tests.support.checkpoints import SHAPE, edit_json
@@ -239,3 +242,18 @@ def test_weights_changed_in_place_are_noticed_and_replaced_ones_do_no_harm(bundl
     replaced.require_unchanged()
     with pytest.raises(UserError, match=r"weights\.bin was changed in place.*new folder"):
         changed.require_unchanged()
+
+
+def test_the_stored_bundle_of_format_2_opens_whole():
+    expected = json.loads((STORED / "logits-v2.json").read_text())
+    with backend_for(STORED / "v2-int8.tar.xz") as backend:
+        bundle = backend.bundle
+        assert (bundle.manifest.version, backend.screens) == (2, True)
+        assert np.abs(backend.logits([1, 2, 3])[-1][:300] - expected).max() < 0.15
+        [screened] = backend.step([Span(0, 0, [1, 2, 3], (Draw(0),))])
+        assert screened.token_ids == [backend.logits([1, 2, 3])[-1].argmax()]
+        files = {name: bytes(bundle.listed(name)) for name in ("template.toml", "banned.txt")}
+        assert bundled_template(files, "").banned == ["darn"]
+        corpus = CorpusIndex(bundle.listed("corpus.bin"))
+        assert corpus.has_row("The ferry is late today") and not corpus.has_row("The ferry")
+        assert len(Tokenizer(bundle.vocabulary).encode("<|endoftext|>")) == 1

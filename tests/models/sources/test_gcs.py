@@ -10,17 +10,17 @@ from gcp_storage_emulator.server import create_server
 
 from gpt2run.backend.native.build import build_ops
 from gpt2run.errors import UserError
-from gpt2run.models.bundle.reader import Bundle
+from gpt2run.models.bundle.reader import Bundle, read_manifest
 from gpt2run.models.bundle.writer import add_file
 from gpt2run.models.formats.checkpoint import open_checkpoint
-from gpt2run.models.memory import MemoryBudget
+from gpt2run.models.memory import MemoryBudget, resident_bytes
 from gpt2run.models.sources import bucket, gcs
 from gpt2run.models.sources.resolve import models_in
 from gpt2run.prepare import prepare
 from gpt2run.settings import load_settings
 from tests.support.backends import fetched
 from tests.support.cloud_storage import BUCKET, Storage
-from tests.support.server import free_port
+from tests.support.server import Server, free_port, wait_until
 
 DATA = random.Random(0).randbytes(250_000)
 ARCHIVE = "gs://models/run1.tar"
@@ -357,3 +357,23 @@ def test_a_template_comes_with_its_files(storage, download, failure, tiny_model)
     folder = download("gs://models/run")
     files = open_checkpoint(folder, folder).files
     assert (files["banned.txt"], len(files)) == (b"darn", 3)
+
+
+def test_a_slow_download_holds_up_no_other_model_and_is_kept_once_evicted(storage, tiny_bundles):
+    bundle, arrived = tiny_bundles["int8"], threading.Event()
+    storage.put_folder("far", bundle)
+    storage.fault = lambda name: None if arrived.wait(60) else 500
+    models = f"a={bundle},b={bundle},far=gs://{BUCKET}/far"
+    room = resident_bytes(read_manifest(bundle).shape, "int8") + 1
+    with Server(
+        model=models, weights_cache=room, env={"STORAGE_EMULATOR_HOST": storage.url}
+    ) as server:
+        assert server.get("/?model=far&length=2&deadline_ms=300").status_code == 429
+        wait_until(lambda: storage.downloads)
+        expected = server.generate(model="b", length=2, seed=1)
+        arrived.set()
+        assert server.generate(model="far", length=2, seed=1) == expected
+        storage.downloads.clear()
+        for name in ("a", "far"):
+            assert server.generate(model=name, length=2, seed=1) == expected
+        assert storage.downloads == []

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.models import TOKENS
+from tests.support.models import TOKENS, write_run
 from tests.support.server import Server, wait_until
 
 END = len(TOKENS) - 1
@@ -146,3 +146,23 @@ def test_the_client_raises_its_own_error_for_each_other_kind(slow_model):
         server.runner.kill()
         with pytest.raises(openai.APIError, match="has stopped"):
             list(stream)
+
+
+def test_a_seed_of_minus_one_is_random_and_the_reply_names_the_one_used(tiny_server):
+    first, second = (tiny_server.generate(seed=-1, length=20) for _ in range(2))
+    assert 0 <= first["seed"] != second["seed"]
+    assert tiny_server.generate(seed=first["seed"], length=20) == first
+
+
+def test_a_run_that_spells_its_end_marker_stops_at_it(tmp_path):
+    with Server(model=write_run(tmp_path / "run")) as server:
+        fields = {"regex": r"ab<\|endoftext\|>c|ab", "max_tokens": 30, "n": 8, "seed": 1}
+        choices = server.post("/v1/completions", json=fields).json()["choices"]
+        assert {(each["text"], each["finish_reason"]) for each in choices} == {("ab", "stop")}
+
+
+def test_min_tokens_may_reach_a_templates_length(tiny_model, tmp_path):
+    (tmp_path / "t.toml").write_text("length = 60")
+    with Server(model=tiny_model, template=tmp_path / "t.toml") as server:
+        reply = server.post("/v1/completions", json={"min_tokens": 50}).json()
+        assert reply["usage"]["completion_tokens"] >= 50

@@ -20,8 +20,8 @@ from gpt2run.models.bundle.screen import screen_layout
 from gpt2run.models.memory import kv_block_bytes
 from gpt2run.models.shape import Floats, Shape
 
-# The tokens that screening scores exactly. With fewer, it begins to miss some of the best 64.
-CANDIDATES = 1536
+# The tokens that screening scores exactly. benchmarks/levers.py counts what it misses.
+CANDIDATES = 768
 
 
 class NativeBackend(SessionBackend):

@@ -1,4 +1,4 @@
-"""A bundle: a model that is ready to be mapped into memory. docs/bundles.md gives the format."""
+"""A bundle: a model that is ready to be mapped into memory. docs/internals.md gives the format."""
 
 import ctypes
 import json

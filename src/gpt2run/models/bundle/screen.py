@@ -1,7 +1,7 @@
 """The file with which greedy and top-k sampling skip most of the output layer.
 
 It holds the layer with two bits a weight, for ranking the tokens, and then its int8 weights token
-by token, for scoring the best exactly. docs/bundles.md promises this format.
+by token, for scoring the best exactly. docs/internals.md promises this format.
 """
 
 from typing import TYPE_CHECKING, Any

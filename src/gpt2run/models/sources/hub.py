@@ -22,6 +22,7 @@ _STOCK_SIZES = {
 _TOKENIZER = ["tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json"]
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "added_tokens.json", "special_tokens_map.json"),
+    "chat_template.jinja",
     *(*_TOKENIZER, *AITEXTGEN_FILES, ADAPTER_CONFIG, *ADAPTER_FILES),
 ]
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", NANOGPT_FILE)
