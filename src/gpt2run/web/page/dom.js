@@ -11,16 +11,22 @@ export function element(tag, properties, ...children) {
 export const count = (number, noun) =>
   `${number.toLocaleString("en-GB")} ${noun}${number === 1 ? "" : "s"}`;
 
-/** Makes the button copy the source's text. Plain HTTP has no clipboard: there it is selected. */
-export function copyOnClick(button, source) {
+/** Not `disabled`, which would take the focus from the button. */
+export function setEnabled(id, enabled) {
+  byId(id).setAttribute("aria-disabled", !enabled);
+}
+
+/** Makes the button copy a text. Plain HTTP has no clipboard: there its source is selected. */
+export function copyOnClick(button, text, source) {
   const label = button.textContent;
   let timer;
   button.addEventListener("click", async () => {
     try {
-      await navigator.clipboard.writeText(source.textContent);
+      await navigator.clipboard.writeText(text());
       button.textContent = "Copied";
     } catch {
-      getSelection().selectAllChildren(source);
+      if (source.select) source.select();
+      else getSelection().selectAllChildren(source);
       button.textContent = "Selected";
     }
     clearTimeout(timer);

@@ -1,107 +1,104 @@
-// Joins the parts: finds the models, asks for a key, and runs one generation at a time.
+// Joins the parts: finds the models, asks for a key, and shows the editor or the visitors' page.
 
 import { Client, address } from "./client.js";
-import { byId, copyOnClick } from "./dom.js";
-import * as form from "./form.js";
-import { COLD_START, QUEUED, clearNotice, noticeFailure, noticeIfSlow } from "./notice.js";
-import * as output from "./output.js";
+import { byId, copyOnClick, setEnabled } from "./dom.js";
+import { Editor } from "./editor.js";
+import { linkedModel } from "./link.js";
+import { COLD_START, clearNotice, noticeFailure, noticeIfSlow } from "./notice.js";
+import { checkForm, clearProblem, inPlainWords, showProblem } from "./problems.js";
+import { Runner } from "./runner.js";
+import { SAMPLING_FIELDS, limitLength, setUpSampling } from "./sampling.js";
+import { FOR_DEVELOPER, Site } from "./site.js";
 import { SNIPPETS } from "./snippets.js";
+import { showStatus } from "./status.js";
+import { keep, recall } from "./storage.js";
 
-// A stream this brief may have arrived in one piece, so its own duration says nothing.
-const BRIEFEST_STREAM_MS = 50;
-
+const form = byId("request");
+const picker = byId("model");
 const client = new Client();
-const request = byId("request");
-let running = null; // the AbortController of the generation in progress
+const runner = new Runner(client, { prepare, sending, changed: refresh, failed: report });
+const editor = new Editor(runner);
+const site = new Site(runner);
+let view = editor;
+let model = null; // the chosen one, once the server has described it
+let sent = null; // the latest request, until the form changes
 let needsKey = false;
 let facts = null;
 
-async function loadModels(signal) {
-  const { data } = await client.get("v1/models", signal);
-  form.showModels(data);
-  refresh();
-}
+const identity = () => (picker.length > 1 ? { model: picker.value } : {});
+const forVisitors = () => view === site && !FOR_DEVELOPER;
 
-/** At the start, and with each new key. */
-async function connect() {
-  noticeIfSlow(COLD_START);
-  try {
-    await loadModels();
-    if (!running) clearNotice();
-    const { activeElement } = document;
-    const idle = activeElement === document.body || !activeElement.offsetParent;
-    if (idle || activeElement.form === byId("key-form")) form.focusFirstInput();
-    putKeyFormAway();
-  } catch (failure) {
-    if (!running) report(failure);
+async function loadModel(signal) {
+  if (!picker.length) {
+    const names = (await client.get("v1/models", signal)).data.map(({ id }) => id);
+    const wanted = [linkedModel(), recall("model")].find((name) => names.includes(name));
+    picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === wanted)));
+    byId("picker").hidden = names.length < 2;
   }
-}
-
-function putKeyFormAway() {
+  const name = picker.value;
+  // Only this route knows of a template that travels with a model which is not yet loaded.
+  const described = await client.get(`v1/models/${encodeURIComponent(name)}`, signal);
+  if (name !== picker.value || model) return;
+  model = described;
+  showView();
   byId("key-form").hidden = true;
   byId("key").value = "";
 }
 
-async function generate() {
-  if (running) return;
-  running = new AbortController();
-  const { signal } = running;
-  form.clearInvalid();
-  byId("space-hint").hidden = true;
-  output.showStatus("Sending…");
-  noticeIfSlow(COLD_START);
+function showView() {
+  view = model?.template ? site : editor;
+  document.body.dataset.view = view === site ? "site" : "editor";
+  for (const part of document.querySelectorAll("[data-for]")) {
+    const viewers = part.dataset.for;
+    part.hidden = viewers === "developer" ? forVisitors() : viewers !== document.body.dataset.view;
+  }
+  form.hidden = false;
+  limitLength(model);
+  view.show(model, identity());
   refresh();
+}
+
+/** At the start, with each new key, and with each choice of model. */
+async function connect() {
+  runner.stop();
+  [model, sent] = [null, null];
+  delete form.dataset.model;
+  showStatus("");
+  noticeIfSlow(COLD_START);
   try {
-    if (!form.chosenModel()) await loadModels(signal);
-    if (request.reportValidity()) await stream(form.readForm(), signal);
-    else output.showStatus("Ready.");
+    await loadModel();
+    if (runner.running || !model) return;
     clearNotice();
-  } catch (failure) {
-    output.showStatus(signal.aborted ? "Stopped." : "Not finished.");
-    if (signal.aborted) clearNotice();
-    else report(failure);
-  } finally {
-    running.abort(); // lets go of a stream that failed half-way
-    running = null;
-    if (document.activeElement === byId("stop")) byId("generate").focus();
+    if (!isVisible(document.activeElement)) view.focus();
+    if (view === site) site.followAddress();
     refresh();
+  } catch (failure) {
+    if (form.hidden) showView();
+    if (!runner.running) report(failure);
   }
 }
 
-async function stream(fields, signal) {
-  const sentAt = performance.now();
-  const events = await client.generate(fields, signal);
-  const acceptedAt = performance.now();
-  putKeyFormAway();
-  noticeIfSlow(QUEUED);
-  output.beginOutput();
-  output.showStatus("Writing…");
-  byId("result").scrollIntoView({ block: "nearest" });
-  // The reply opens with the prompt, less its leading newlines, as an event of its own.
-  let opening = fields.prefix?.replace(/^\n+/, "");
-  byId("space-hint").hidden = !fields.prefix?.endsWith(" ");
-  for await (const event of events) {
-    signal.throwIfAborted();
-    if (event.finish_reason) {
-      const now = performance.now();
-      const from = now - acceptedAt < BRIEFEST_STREAM_MS ? sentAt : acceptedAt;
-      const seed = fields.seed ?? event.seed; // as typed, since JSON rounds a long one
-      output.showSummary({ ...event, seed }, fields.length, (now - from) / 1000);
-    } else if (opening && event.text.endsWith(opening)) {
-      output.showOpening(event.text);
-    } else {
-      clearNotice();
-      output.showText(event.text);
-    }
-    opening = "";
-  }
+const isVisible = (element) => element !== document.body && element.checkVisibility();
+
+async function prepare(signal) {
+  if (!model) await loadModel(signal);
+  return checkForm(form);
+}
+
+function sending(fields) {
+  sent = fields;
+  refresh();
+  return { ...identity(), ...fields };
 }
 
 function report(failure) {
-  const keyWanted = failure.code === "invalid_api_key";
-  if (keyWanted && !client.hasKey) clearNotice();
-  else noticeFailure(failure);
-  if (failure.param) form.markInvalid(failure.param);
+  const { code, param, message } = failure;
+  const control = !forVisitors() && SAMPLING_FIELDS.includes(param) && byId(param);
+  const input = view.inputOf(param) ?? control;
+  const keyWanted = code === "invalid_api_key";
+  clearNotice();
+  if (input) showProblem(input, inPlainWords(message));
+  else if (!keyWanted || client.hasKey) noticeFailure(failure, forVisitors());
   if (keyWanted) {
     needsKey = true;
     byId("key-form").hidden = false;
@@ -113,62 +110,76 @@ function report(failure) {
 
 /** Brings all that follows from the form and the state up to date. */
 function refresh() {
-  const model = form.chosenModel();
-  const snippet = SNIPPETS[request.elements.language.value];
-  byId("snippet").textContent = snippet(address("generate"), form.readForm(), needsKey);
+  const { running } = runner;
+  const snippet = SNIPPETS[form.elements.language.value];
+  const fields = { ...identity(), ...(view.shownRequest ?? sent ?? view.request()) };
+  byId("snippet").textContent = snippet(address("generate"), fields, needsKey);
 
   // /ready describes the default model, and another may have another precision.
-  const isDefault = byId("model").selectedIndex <= 0;
+  const isDefault = picker.selectedIndex <= 0;
   const parts = [model?.id ?? facts?.model, isDefault && facts?.precision, facts?.device];
   byId("facts").textContent = parts.filter(Boolean).join(" · ");
 
-  const settled = !running && output.outputText() !== "";
-  byId("generate").setAttribute("aria-disabled", Boolean(running)); // it keeps the focus
-  byId("stop").disabled = !running;
-  byId("output").setAttribute("aria-busy", Boolean(running));
-  byId("copy-text").disabled = byId("continue").disabled = !settled;
-  byId("continue").hidden = Boolean(model?.template); // its reply is not its prompt
+  if (model) form.dataset.model = model.id;
+  if (!running && document.activeElement === byId("stop")) byId("continue").focus();
+  for (const id of ["continue", "make"]) setEnabled(id, !running);
+  setEnabled("stop", running);
+  for (const id of ["paper", "item"]) byId(id).setAttribute("aria-busy", running);
+  editor.refresh();
 }
 
 function onKey(event) {
   if (event.isComposing) return;
-  if (event.key === "Escape") running?.abort();
+  if (event.key === "Escape") runner.stop();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
-    (event.target.form ?? request).requestSubmit();
+    (event.target.form ?? form).requestSubmit();
   }
 }
 
-form.setUpForm();
-request.addEventListener("input", refresh);
-request.addEventListener("change", refresh);
-request.addEventListener("submit", (event) => {
+setUpSampling();
+form.addEventListener("input", ({ target }) => {
+  if (target.ariaInvalid) clearProblem();
+  if (target.name !== "language") sent = null;
+  refresh();
+});
+form.addEventListener("submit", (event) => {
   event.preventDefault();
-  generate();
+  runner.run(() => view.generate());
+});
+picker.addEventListener("change", () => {
+  keep("model", picker.value);
+  if (location.hash) history.pushState(null, "", location.pathname + location.search);
+  connect();
+});
+addEventListener("popstate", () => {
+  const name = linkedModel();
+  if (name !== picker.value && [...picker.options].some(({ value }) => value === name)) {
+    picker.value = name;
+    connect();
+  } else if (view === site) {
+    showStatus("");
+    site.followAddress();
+    refresh();
+  }
 });
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   connect();
 });
 byId("key").addEventListener("input", ({ target }) => client.useKey(target.value.trim()));
-byId("stop").addEventListener("click", () => running?.abort());
-byId("continue").addEventListener("click", () => {
-  form.setField("prefix", output.outputText());
-  byId("generate").focus();
-  request.requestSubmit();
-});
+byId("stop").addEventListener("click", () => runner.stop());
 byId("reuse-seed").addEventListener("click", ({ target }) => {
-  form.setField("seed", target.value);
+  byId("seed").value = target.value;
+  byId("sampling").open = true;
   byId("seed").focus();
 });
 document.addEventListener("keydown", onKey);
-copyOnClick(byId("copy-text"), byId("output"));
-copyOnClick(byId("copy-code"), byId("snippet"));
+copyOnClick(byId("copy-code"), () => byId("snippet").textContent, byId("snippet"));
 if (/Mac|iPhone|iPad/.test(navigator.userAgent)) {
-  byId("generate").querySelector("kbd").textContent = "⌘ Enter";
+  byId("continue").querySelector("kbd").textContent = "⌘ Enter";
 }
 
-refresh();
 connect();
 client.get("ready").then(
   (ready) => {

@@ -10,9 +10,13 @@ export const COLD_START = {
     "It sleeps when nobody is using it, and can take up to a minute to start. " +
     "Your request is waiting, so there is no need to send it again.",
 };
-export const QUEUED = {
-  title: "Waiting for a turn",
-  advice: "The server has your request. It is loading the model or finishing other texts first.",
+export const STARTING = {
+  title: "Getting ready to write",
+  advice: "Your request has arrived. A long text takes a while to read, and others may be ahead.",
+};
+export const SILENT = {
+  title: "The server has gone quiet",
+  advice: "Nothing has arrived for a while. You can wait, or press Esc and try again.",
 };
 
 const BUSY = ["The server is busy", "It has no room for another request just now."];
@@ -30,6 +34,10 @@ const BY_CODE = {
   unreachable: ["The server cannot be reached", "Check your connection, then try again."],
   cut_off: ["The connection was lost", "The text is incomplete. Try again."],
 };
+const AGAIN = "Please check what you entered, or the link, and try again.";
+const FOR_VISITORS = {
+  rate_limited: { title: "That is all for now", advice: "You have made a lot in a short time." },
+};
 const BY_STATUS = { 429: BUSY, 502: AWAY, 503: AWAY, 504: AWAY };
 
 let timer;
@@ -40,18 +48,22 @@ export function clearNotice() {
 }
 
 /** Shows the words unless the notice is cleared or replaced soon. */
-export function noticeIfSlow(words) {
+export function noticeIfSlow(words, patienceMs = PATIENCE_MS, onShown = () => {}) {
   clearNotice();
-  timer = setTimeout(() => show(words), PATIENCE_MS);
+  timer = setTimeout(() => {
+    show(words);
+    onShown();
+  }, patienceMs);
 }
 
-export function noticeFailure({ code, status, message, retryAfterS }) {
+export function noticeFailure({ code, status, message, retryAfterS }, forVisitors) {
   const said = message || (status ? `The reply was HTTP ${status}, and not the API's.` : "");
   const refused = status >= 400 && status < 500 && ["The request was refused", ""];
   const [title, advice] = BY_CODE[code] ?? BY_STATUS[status] ?? (refused || FAILED);
   const detail = code === "invalid_api_key" ? "" : said;
   const tone = status === 429 ? "wait" : "fault";
-  show(advice ? { title, advice, detail, tone } : { title, advice: said, tone });
+  if (forVisitors) show({ ...(FOR_VISITORS[code] ?? { title, advice: advice || AGAIN }), tone });
+  else show(advice ? { title, advice, detail, tone } : { title, advice: said, tone });
   if (retryAfterS > 0) countDown(performance.now() + retryAfterS * 1000);
 }
 
@@ -63,7 +75,6 @@ function show({ title, advice, detail = "", tone = "wait" }) {
   const notice = byId("notice");
   notice.dataset.tone = tone;
   notice.hidden = false;
-  notice.scrollIntoView({ block: "nearest" });
 }
 
 function countDown(untilMs) {

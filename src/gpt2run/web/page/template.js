@@ -1,52 +1,50 @@
-// The inputs that a model's template asks for. Without one, there is only the prompt.
+// The inputs that a model's template asks for.
 
 import { byId, element } from "./dom.js";
 
-const INVITATION = "Start a story, a list or a sentence, or leave this empty.";
+const OPENING = { name: "prefix", label: "", default: "", required: false, allowed: [] };
 
-const prefix = byId("prefix");
-let inputs = new Map(); // by the name of the request's field
+/** `card_name` becomes "Card name". */
+export const asLabel = (name) => name.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
 
-export const templateInputs = () => inputs;
+export const labelOf = ({ name, label }) =>
+  label || (name === "prefix" ? "Opening words" : asLabel(name));
 
-/** What was typed into a field is kept if the new template has one of that name. */
-export function showTemplate(template) {
-  const rules = template?.fields ?? [];
-  // A template may set rules for the prompt itself. With allowed values, it is a list.
-  const promptRule = rules.find((rule) => rule.name === "prefix" && !rule.allowed.length);
-  const others = rules.filter((rule) => rule !== promptRule);
-  inputs = new Map(others.map((rule) => [rule.name, inputFor(rule, inputs.get(rule.name)?.value)]));
-  byId("fields").replaceChildren(...others.map((rule) => labelled(rule, inputs.get(rule.name))));
-  byId("fields").hidden = !others.length;
-
-  const hasPrompt = (template?.takes_prefix ?? true) && !inputs.has("prefix");
-  if (hasPrompt) inputs.set("prefix", prefix);
-  byId("prompt").hidden = !hasPrompt;
-  prefix.required = hasPrompt && Boolean(promptRule?.required);
-  prefix.placeholder = promptRule ? promptRule.default : INVITATION;
-  prefix.labels[0].replaceChildren(promptRule?.label || "Prompt", limits(promptRule ?? {}));
+export function rulesOf({ fields, takes_prefix: takesPrefix }) {
+  const others = fields.filter(({ name }) => name !== "prefix");
+  const opening = fields.find(({ name }) => name === "prefix") ?? OPENING;
+  return takesPrefix ? [...others, opening] : others;
 }
 
-function inputFor(rule, typed = "") {
+/** The inputs by name. What was typed into an earlier one of the same name is kept. */
+export function showInputs(rules, earlier) {
+  const inputs = new Map(rules.map((rule) => [rule.name, inputFor(rule)]));
+  for (const rule of rules) setValue(inputs.get(rule.name), rule, earlier.get(rule.name)?.value);
+  byId("fields").replaceChildren(...rules.map((rule) => labelled(rule, inputs.get(rule.name))));
+  return inputs;
+}
+
+export function setValue(input, { allowed, default: fallback }, value = "") {
+  if (!allowed.length) input.value = value;
+  else input.value = [value, fallback].find((each) => allowed.includes(each)) ?? "";
+}
+
+function inputFor(rule) {
   const shared = { id: `field-${rule.name}`, required: rule.required };
   if (!rule.allowed.length) {
-    return element("input", { ...shared, value: typed, placeholder: rule.default, dir: "auto" });
+    const text = { ...shared, placeholder: rule.default, dir: "auto" };
+    const isLong = rule.name === "prefix" && !(rule.max_length <= 100);
+    return isLong ? element("textarea", { ...text, rows: 2 }) : element("input", text);
   }
   const choices = rule.allowed.includes(rule.default) ? rule.allowed : ["", ...rule.allowed];
-  const select = element("select", shared);
-  for (const choice of choices) select.add(new Option(choice || rule.default, choice));
-  select.value = [typed, rule.default, ""].find((value) => choices.includes(value));
-  return select;
+  const options = choices.map((choice) => new Option(choice || rule.default, choice));
+  return element("select", shared, ...options);
 }
 
+/** A limit on length is left to the server: `maxlength` would cut a pasted text without a word. */
 function labelled(rule, input) {
-  const label = element("label", { htmlFor: input.id }, rule.label || rule.name, limits(rule));
+  const isOptional = !rule.required && !rule.allowed.length;
+  const hint = isOptional ? element("span", { className: "hint" }, " optional") : "";
+  const label = element("label", { htmlFor: input.id }, labelOf(rule), hint);
   return element("div", { className: "field" }, label, input);
-}
-
-/** Said, and left to the server: `maxlength` would cut a pasted text without a word. */
-function limits({ required, max_length }) {
-  const parts = [required && "required", max_length && `up to ${max_length} characters`];
-  const text = parts.filter(Boolean).join(", ");
-  return text && element("span", { className: "hint" }, ` ${text}`);
 }
