@@ -23,6 +23,23 @@ QUIET = [
 ]
 TIMEOUT_MS = 60_000  # only keeps a failure from hanging
 
+POTIONS = """
+prompt = "hidden {colour} {owner}:"
+reply = ""
+pattern = '(?P<name>[a-z]{8});(?P<price>[0-9]{2});(?P<side_effect>[a-z]{40})'
+banned = ["hemlock"]
+length = 80
+[fields.colour]
+default = "Red"
+allowed = ["Red", "Blue"]
+[fields.owner]
+label = "Made for"
+refused = ["nobody"]
+[page]
+title = "The <b>Potion</b> Shop"
+description = "Brewed <i>while</i> you wait."
+button = "Brew"
+"""
 RULED_PROMPT = """
 prompt = "{mood}: {prefix}"
 [fields.prefix]
@@ -75,6 +92,21 @@ def new_ui(browser):
 @pytest.fixture
 def ui(new_ui):
     return new_ui()
+
+
+@pytest.fixture(params=["mouse", "keyboard"])
+def either_ui(ui, request):
+    ui.by_keyboard = request.param == "keyboard"
+    return ui
+
+
+@pytest.fixture(scope="package")
+def site_server(browser, tiny_model, tmp_path_factory):
+    """The template is in the model's folder, so the server learns of it with the model."""
+    model = shutil.copytree(tiny_model, tmp_path_factory.mktemp("site-model") / "potions")
+    (model / "template.toml").write_text(POTIONS)
+    with Server(model=model) as server:
+        yield server
 
 
 @pytest.fixture(scope="package")

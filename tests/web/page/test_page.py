@@ -3,38 +3,56 @@
 import re
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
-from tests.web.page.ui import ENDLESS
-
-LUMINANCES = """(element) => {
-    const luminance = (colour) => {
-        const [r, g, b] = colour.match(/[\\d.]+/g).map((value) => (value / 255) ** 2.2);
-        return 0.2126 * r + 0.7152 * g + 0.0722 * b;
-    };
-    let behind = element;
-    while (getComputedStyle(behind).backgroundColor === "rgba(0, 0, 0, 0)") {
-        behind = behind.parentElement;
-    }
-    const colours = [getComputedStyle(element).color, getComputedStyle(behind).backgroundColor];
-    return colours.map(luminance);
-}"""
+from tests.web.page.ui import ENDLESS, summary
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_keyboard_alone_writes_stops_and_changes_a_setting(ui, many_server):
+def violations(ui):
+    found = Axe().run(ui.page).response["violations"]
+    return [(each["id"], [node["target"] for node in each["nodes"]]) for each in found]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_axe_finds_no_fault_in_either_page(new_ui, tiny_server, site_server, scheme):
+    ui = new_ui(color_scheme=scheme).open(tiny_server)
+    ui.fill(Memory="A keeper")
+    ui.field("curl").check()
+    ui.answer_with(*({"index": n, "text": " more"} for n in range(3)), summary(), times=1)
+    ui.generate("Alternatives", Story="Hello")
+    ui.start(Seed="x")
+    expect(ui.problem).to_be_visible()
+    assert violations(ui) == []
+    ink = ui.story.evaluate("(story) => parseInt(getComputedStyle(story).color.slice(4))")
+    assert (ink > 128) == (scheme == "dark")
+
+    ui.open(site_server).generate("Brew")
+    ui.answer_with(end="")
+    ui.start("Brew")
+    expect(ui.notice).to_contain_text("connection was lost")
+    assert violations(ui) == []
+
+
+def test_the_keyboard_alone_reaches_each_control_writes_and_stops(ui, many_server):
     keyboard = ui.open(many_server).page.keyboard
-    expect(ui.field("Prompt")).to_be_focused()
+    expect(ui.story).to_be_focused()
     keyboard.type("Two\nlines")
     passed = []
-    for _ in range(12):
+    for _ in range(14):
         keyboard.press("Tab")
-        passed.append(ui.page.evaluate("document.activeElement.id"))
+        passed.append(
+            ui.page.evaluate("document.activeElement.id || document.activeElement.innerText")
+        )
+        if passed[-1] == "Sampling":
+            keyboard.press("Enter")
         if value := {"length": str(ENDLESS), "truncate": "never written"}.get(passed[-1]):
             keyboard.type(value)
+    commands = ["continue", "retry", "alternatives", "stop", "Memory", "Sampling"]
     dials = ["length", "temperature", "top_k", "top_p", "repetition_penalty"]
-    assert passed == ["generate", "output", *dials, "truncate", "seed", "", "copy-code", "snippet"]
+    assert passed == [*commands, *dials, "truncate", "seed", "finish_sentence"]
 
     keyboard.press("Control+Enter")
     ui.wait_for_text_longer_than(len("Two\nlines"))
@@ -46,30 +64,16 @@ def test_the_keyboard_alone_writes_stops_and_changes_a_setting(ui, many_server):
     assert ui.text.startswith("Two\nlines")
 
 
-@pytest.mark.parametrize("width", [320, 390, 840])
+@pytest.mark.parametrize("width", [320, 840])
 def test_nothing_scrolls_sideways(new_ui, many_server, width):
     ui = new_ui(viewport={"width": width, "height": 700}, is_mobile=True, has_touch=True)
-    ui.open(many_server).field("Model").select_option("reddit-titles")
-    ui.generate(Prompt="W" * 300, Seed=2**64 - 1)
+    ui.open(many_server).generate(Story="W" * 300, Seed=2**64 - 1)
     assert ui.page.evaluate("document.documentElement.scrollWidth") == width
-    ui.start(Subreddit="legaladvice")
-    expect(ui.notice).to_be_visible()
+    ui.pick("reddit-titles").generate("Make one", Opening_words="W" * 300)
     assert ui.page.evaluate("document.documentElement.scrollWidth") == width
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_the_colours_follow_the_system_and_can_be_read(new_ui, tiny_server, scheme):
-    ui = new_ui(color_scheme=scheme).open(tiny_server)
-    ui.generate(Prompt="Hello")
-    ui.start(Seed="x")
-    expect(ui.notice).to_be_visible()
-    ink, paper = ui.output.evaluate(LUMINANCES)
-    assert (paper < ink) == (scheme == "dark")
-    for part in ("#facts", "#generate", ".opening", "#status", "#notice-title", "#length-hint"):
-        darker, lighter = sorted(ui.page.locator(part).evaluate(LUMINANCES))
-        assert (lighter + 0.05) / (darker + 0.05) >= 4.5, part
-
-
 def test_the_policy_stops_an_inline_script(browser, tiny_server):
     """The other tests find no violation. This one shows that there is a policy to violate."""
     with browser.new_page() as page:
@@ -97,7 +101,7 @@ def test_the_page_works_below_a_path_prefix(ui, tiny_server):
 
     ui.page.route(re.compile(""), proxy)
     ui.page.goto(prefix + "/ui")
-    ui.generate(Prompt="Hello", Length=5)
+    ui.generate(Story="Hello", Length=5)
     assert set(statuses.values()) == {200}
     assert all(url.startswith(prefix + "/") for url in statuses)
     expect(ui.snippet).to_contain_text(prefix + "/generate")

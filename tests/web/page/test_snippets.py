@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.server import wait_until
-from tests.web.page.ui import KEY, summary
+from tests.web.page.ui import KEY, as_prose, summary
 
 AWKWARD = "it's \"$HOME\" `id` $(id) !! \\n \\ %s\n\t'' ${x} </script> <!-- é🌊\u2028"
 READ_CLIPBOARD = "navigator.clipboard.readText()"
@@ -36,19 +36,19 @@ def run_fetch(snippet, page):
 def test_a_snippet_gives_the_page_s_text(ui, browser, guarded_server, origins, language, run):
     ui.open(guarded_server).use_key(KEY)
     expect(ui.field("API key")).to_be_hidden()
-    ui.generate(Prompt=AWKWARD, Length=20, Seed=5)
+    ui.generate(Story=AWKWARD, Length=20)
     ui.field(language).check()
     snippet = ui.snippet.text_content().replace("YOUR_KEY", KEY)
     with browser.new_page() as elsewhere:
         elsewhere.goto(origins["allowed"])
-        assert run(snippet, elsewhere) == ui.text
-    assert ui.text.startswith(AWKWARD)
+        assert AWKWARD + as_prose(run(snippet, elsewhere)) == ui.text
 
 
 def test_the_code_and_the_text_can_be_copied(new_ui, tiny_server):
     ui = new_ui(permissions=["clipboard-read", "clipboard-write"]).open(tiny_server)
     ui.answer_with({"text": "Two\n lines"}, summary())
     ui.generate()
-    for name, source in (("text", ui.output), ("code", ui.snippet)):
+    ui.field("curl").check()
+    for name, text in (("text", "Two\n lines"), ("code", ui.snippet.text_content())):
         ui.button(f"Copy {name}").click()
-        wait_until(lambda s=source: ui.page.evaluate(READ_CLIPBOARD) == s.text_content())
+        wait_until(lambda text=text: ui.page.evaluate(READ_CLIPBOARD) == text)

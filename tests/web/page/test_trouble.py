@@ -25,9 +25,9 @@ def test_a_key_is_asked_for_and_goes_nowhere_but_the_header(ui, guarded_server):
     expect(ui.notice).to_contain_text("That key was not accepted")
 
     ui.use_key(ACCENTED_KEY)
-    expect(ui.field("Prompt")).to_be_focused()
+    expect(ui.story).to_be_focused()
     expect(ui.field("API key")).to_be_hidden()
-    ui.generate(Prompt="Hello", Length=5)
+    ui.generate(Story="Hello", Length=5)
     assert ui.text.startswith("Hello")
 
     for language in ("curl", "fetch"):
@@ -35,13 +35,13 @@ def test_a_key_is_asked_for_and_goes_nowhere_but_the_header(ui, guarded_server):
         expect(ui.snippet).to_contain_text("Bearer YOUR_KEY")
         assert ACCENTED_KEY not in ui.page.content()
     assert not [url for url in (*urls, ui.page.url) if "for-the-tests" in url]
-    assert ui.page.context.storage_state(indexed_db=True) == {"cookies": [], "origins": []}
+    assert "for-the-tests" not in str(ui.page.context.storage_state(indexed_db=True))
     ui.page.reload()
     expect(ui.field("API key")).to_be_focused()
     expect(ui.field("API key")).to_have_value("")
 
 
-def test_a_key_that_was_only_typed_is_used_by_generate(ui, guarded_server):
+def test_a_key_that_was_only_typed_is_used_by_continue(ui, guarded_server):
     ui.open(guarded_server).generate(API_key=ACCENTED_KEY, Length=5)
     expect(ui.field("API key")).to_be_hidden()
 
@@ -74,7 +74,7 @@ def test_a_request_in_the_queue_says_so_until_its_text_begins(ui, many_server):
     ui.open(many_server)
     with many_server.begin(f"length={ENDLESS}"):
         wait_until(lambda: many_server.occupancy() == (1, 0))
-        ui.start(Prompt="Hello", Length=ENDLESS)
+        ui.start(Story="Hello", Length=ENDLESS)
         expect(ui.notice).to_contain_text("Waiting for a turn")
     ui.wait_for_text_longer_than(len("Hello"))
     expect(ui.notice).to_be_hidden()
@@ -87,15 +87,6 @@ def test_the_wait_counts_down_to_now(ui, tiny_server):
     ui.start()
     expect(ui.notice).to_contain_text("The server is busy")
     expect(ui.notice).to_contain_text("You can try again now")
-
-
-def test_a_refusal_gives_the_reason_and_goes_to_the_field(ui, tiny_server):
-    ui.open(tiny_server).generate(Prompt="Kept", Length=3)
-    ui.start(Seed="<b>x</b>")
-    expect(ui.notice).to_contain_text(re.compile(r"was refused\s+seed: .*<b>x</b>"))
-    expect(ui.field("Seed")).to_be_focused()
-    expect(ui.field("Seed")).to_have_attribute("aria-invalid", "true")
-    assert ui.text.startswith("Kept")
 
 
 @pytest.mark.parametrize("ending", ["wakes", "stopped"])
@@ -146,6 +137,40 @@ def test_a_stream_without_its_end_is_a_failure(ui, tiny_server, end, words):
     expect(ui.notice).to_contain_text(words)
     expect(ui.status).to_have_text("Not finished.")
     assert ui.text == "so far"
+    ui.write(" and on")
+    assert ui.text == "so far and on"
+
+
+def test_a_bad_seed_is_explained_beside_its_field_on_a_phone(either_ui, tiny_server):
+    ui = either_ui
+    ui.page.set_viewport_size({"width": 390, "height": 720})
+    ui.open(tiny_server).start(Story="Kept", Seed="<b>x</b>")
+    expect(ui.problem).to_have_text("Use a whole number, or leave this empty.")
+    expect(ui.problem).to_be_in_viewport()
+    expect(ui.page.locator("#seed")).to_be_in_viewport()
+    expect(ui.page.locator("#seed")).to_be_focused()
+    assert ui.text == "Kept"
+
+
+def test_a_slow_start_is_not_called_a_queue_and_a_silence_is_not_called_writing(ui, tiny_server):
+    ui.page.clock.install()
+    ui.open(tiny_server).hold_stream()
+    with ui.page.expect_response("**/ready"):
+        ui.page.clock.fast_forward(3000)
+    expect(ui.notice).to_contain_text("Getting ready to write")
+    ui.feed("One")
+    expect(ui.story).to_have_value("One")
+    ui.page.clock.fast_forward(11_000)
+    expect(ui.notice).to_contain_text("The server has gone quiet")
+    expect(ui.status).to_have_text("Waiting…")
+    ui.feed(" more")
+    expect(ui.notice).to_be_hidden()
+
+
+def test_the_length_stops_at_the_server_s_limit(ui, tiny_model):
+    with Server(model=tiny_model, max_length=50) as server:
+        expect(ui.open(server).field("Length slider")).to_have_attribute("max", "50")
+        assert ui.generate()["length"] == 50
 
 
 def test_a_server_that_dies_while_writing_is_reported(ui, slow_model):
@@ -154,4 +179,4 @@ def test_a_server_that_dies_while_writing_is_reported(ui, slow_model):
         ui.wait_for_text_longer_than(0)
         server.runner.kill()
         expect(ui.notice).to_contain_text("The server is not available")
-        expect(ui.button("Generate")).to_be_enabled()
+        expect(ui.button("Continue")).to_be_enabled()

@@ -6,37 +6,44 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.server import wait_until
-from tests.web.page.ui import ENDLESS, summary
-
-MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>&amp;</b>'
+from tests.web.page.ui import ENDLESS, MARKUP, passage, summary
 
 pytestmark = pytest.mark.slow
 
 
-def whole(server, fields):
-    return server.generate(**fields | {"stream": False})
-
-
 def test_the_page_shows_what_the_api_gives_for_its_controls(ui, tiny_server):
     sent = ui.open(tiny_server).generate(
-        Prompt="\nCafé 🌊", Length=40, Temperature=1.1, Repetition_penalty=1.2, Seed=7
+        Story="\n\nCafé 🌊 ",
+        Memory="Ada",
+        Length=40,
+        Temperature=1.1,
+        Repetition_penalty=1.2,
+        Seed=7,
     )
     assert sent == {
-        "prefix": "\nCafé 🌊",
+        "prefix": "\n\nCafé 🌊 ",
+        "memory": "Ada\n",
         "length": 40,
         "temperature": 1.1,
         "top_k": 40,
         "repetition_penalty": 1.2,
         "seed": 7,
+        "include_prefix": False,
+        "context_shift": True,
         "stream": True,
     }
-    assert ui.text == whole(tiny_server, sent)["text"]
-    assert ui.page.locator(".opening").text_content() == "Café 🌊"
-    expect(ui.page.locator("#tokens")).to_contain_text("40 tokens in")
+    assert ui.marked == [passage(tiny_server, sent)]
+    assert ui.text == sent["prefix"] + ui.marked[0]
+    expect(ui.page.get_by_text("Your text ended in a space")).to_be_visible()
     ready = tiny_server.get("/ready").json()
     expect(ui.page.locator("#facts")).to_have_text(
         "{model} · {precision} · {device}".format(**ready)
     )
+
+
+def test_the_length_is_honoured_after_a_story_longer_than_the_window(either_ui, tiny_server):
+    either_ui.open(tiny_server).generate(Story="x" * 300, Length=250)
+    expect(either_ui.page.locator("#tokens")).to_contain_text("250 tokens in")
 
 
 def test_a_slider_sets_its_number_and_top_p_turns_top_k_off(ui, tiny_server):
@@ -46,31 +53,33 @@ def test_a_slider_sets_its_number_and_top_p_turns_top_k_off(ui, tiny_server):
     assert (sent["top_p"], sent["truncate"], "top_k" in sent) == (0.9, "\n\n", False)
 
 
-def test_text_arrives_while_the_server_writes_and_stop_ends_both(ui, many_server):
-    ui.open(many_server).start(Length=ENDLESS)
+def test_text_arrives_while_the_server_writes_and_stop_ends_both(either_ui, many_server):
+    ui = either_ui
+    seed = ui.open(many_server).start(Length=ENDLESS)["seed"]
     ui.wait_for_text_longer_than(0)
     ui.wait_for_text_longer_than(len(ui.text))
     assert many_server.occupancy() == (1, 0)
 
     left = many_server.log.count("client_left")
-    ui.button("Stop").click()
+    ui.press("Stop")
     expect(ui.status).to_have_text("Stopped.")
+    expect(ui.button("Seed")).to_have_text(f"Seed {seed}")
     kept = ui.text
     wait_until(lambda: many_server.log.count("client_left") > left)
     wait_until(lambda: many_server.occupancy() == (0, 0))
     assert ui.text == kept != ""
     expect(ui.notice).to_be_hidden()
-    expect(ui.button("Generate")).to_be_focused()
+    expect(ui.button("Continue")).to_be_focused()
 
     sent = ui.generate(Length=5, Seed=1)
-    assert ui.text == whole(many_server, sent)["text"]
+    assert ui.text == kept + passage(many_server, sent)
 
 
 def test_markup_stays_text(ui, tiny_server):
-    ui.open(tiny_server).generate(Prompt=MARKUP, Length=3)
+    ui.open(tiny_server).generate(Story=MARKUP, Length=3)
     assert ui.text.startswith(MARKUP)
     ui.answer_with({"text": MARKUP[:9]}, {"text": MARKUP[9:]}, {"text": MARKUP}, summary())
-    ui.generate(Prompt="")
+    ui.generate(Story="")
     assert ui.text == MARKUP * 2
     assert ui.page.locator("main img, main script, main b").count() == 0
     assert ui.page.evaluate("window.ran") is None
@@ -87,36 +96,18 @@ def test_the_speed_comes_from_the_count_of_tokens_and_not_of_events(ui, tiny_ser
 
 
 def test_the_seed_shown_gives_the_same_text_again(ui, tiny_server):
-    assert "seed" not in ui.open(tiny_server).generate(Length=30)
+    seed = ui.open(tiny_server).generate(Length=30)["seed"]
     first = ui.text
     ui.button("Seed").click()
-    assert "seed" in ui.generate()
+    assert ui.generate(Story="")["seed"] == seed
     assert ui.text == first
 
 
 def test_a_seed_of_64_bits_is_not_rounded(ui, tiny_server):
     seed = 2**64 - 1
     sent = ui.open(tiny_server).generate(Length=30, Seed=seed)
-    assert ui.text == whole(tiny_server, sent | {"seed": seed})["text"]
+    assert ui.text == passage(tiny_server, sent | {"seed": seed})
     expect(ui.button("Seed")).to_have_text(f"Seed {seed}")
-
-
-def test_keep_writing_makes_the_text_the_prompt(ui, tiny_server):
-    ui.open(tiny_server).answer_with({"text": "Once upon"}, summary())
-    ui.generate()
-    with ui.page.expect_request("**/generate") as sent:
-        ui.button("Keep writing").click()
-    assert sent.value.post_data_json["prefix"] == "Once upon"
-
-
-def test_a_prompt_longer_than_the_window_is_said_to_be_cut(ui, tiny_server):
-    sent = ui.open(tiny_server).generate(Prompt="x" * 300 + " ")
-    dropped = whole(tiny_server, sent)["prefix_tokens_dropped"]
-    expect(ui.status).to_have_text(
-        "Reached the most that the server allows. "
-        f"The model did not see the prompt's first {dropped} tokens."
-    )
-    expect(ui.page.get_by_text("The prompt ends in a space")).to_be_visible()
 
 
 @pytest.mark.parametrize(

@@ -8,70 +8,150 @@ KEY = "key-for-the-tests"
 ACCENTED_KEY = "clé-for-the-tests"
 RATE_LIMITED_KEY = "key-that-runs-out"
 ENDLESS = 60_000  # tokens; the slow model is still writing when a test has finished
+MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>&amp;</b>'
+
+# Replaces /generate with a stream that the test feeds, by `feed(event)`.
+HELD_STREAM = """() => {
+    const real = fetch;
+    window.fetch = async (url, options) => {
+        if (!url.endsWith("/generate")) return real(url, options);
+        const start = (stream) => {
+            window.feed = (event) => stream.enqueue(`data: ${JSON.stringify(event)}\\n\\n`);
+        };
+        const body = new ReadableStream({ start }).pipeThrough(new TextEncoderStream());
+        return new Response(body, { headers: { "Content-Type": "text/event-stream" } });
+    };
+}"""
 
 
 class Ui:
     def __init__(self, page):
         self.page = page
-        self.output, self.status = page.locator("#output"), page.get_by_role("status")
-        self.notice, self.snippet = page.get_by_role("alert"), page.locator("#snippet")
+        self.by_keyboard = False
+        self.story, self.status = page.locator("#story"), page.get_by_role("status")
+        self.notice, self.snippet = page.locator("#alerts"), page.locator("#snippet")
+        self.item, self.problem = page.locator("#item"), page.locator("#problem")
+        self.requests = []  # the fields of each one to /generate
+        page.on("request", self._record)
 
-    def open(self, server):
-        with self.page.expect_response("**/v1/models"):
-            self.page.goto(server.url + "/ui")
-        self.page.locator("#model option, #key:visible").first.wait_for(state="attached")
+    def _record(self, request):
+        if request.url.endswith("/generate"):
+            self.requests.append(request.post_data_json)
+
+    def open(self, server, rest=""):
+        self.page.goto(server.url + "/ui" + rest)
+        return self.loaded()
+
+    def loaded(self):
+        self.page.locator("[data-model], #key:visible").first.wait_for()
+        return self
+
+    def pick(self, model):
+        self.field("Model").select_option(model)
+        self.page.locator(f"[data-model='{model}']").wait_for()
         return self
 
     def field(self, label):
-        return self.page.get_by_label(label).first
+        """Unfolded, if it was folded away."""
+        field = self.page.get_by_label(label).first
+        for summary in field.locator("xpath=ancestor::details[not(@open)]/summary").all():
+            self._operate(summary)
+        return field
 
     def button(self, name):
         return self.page.get_by_role("button", name=name)
+
+    def press(self, name):
+        self._operate(self.button(name))
+
+    def _operate(self, control):
+        if self.by_keyboard:
+            control.press("Enter")
+        else:
+            control.click()
 
     def fill(self, **values):
         """By label, with underscores for its spaces."""
         for label, value in values.items():
             self.field(label.replace("_", " ")).fill(str(value))
 
+    def type_at_the_end(self, text):
+        self.story.press("Control+End")
+        self.page.keyboard.type(text)
+
     def use_key(self, key):
         self.field("API key").fill(key)
         self.field("API key").press("Enter")
 
-    def start(self, **values):
+    def start(self, button="Continue", **values):
         """The fields that were sent. Nothing is cut, since a random model ends at random."""
-        self.fill(**{"Cut_at": ""} | values)
+        if self.story.is_visible():
+            self.fill(Cut_at="")
+            self.field("Finish the sentence").uncheck()
+        self.fill(**values)
         with self.page.expect_request("**/generate") as sent:
-            self.button("Generate").click()
+            self.press(button)
         return sent.value.post_data_json
 
-    def generate(self, **values):
-        fields = self.start(**values)
-        expect(self.status).to_contain_text("Reached")
-        expect(self.output).to_have_attribute("aria-busy", "false")
+    def generate(self, button="Continue", **values):
+        fields = self.start(button, **values)
+        self.settle()
+        expect(self.page.locator("#tokens")).to_contain_text("token")
         return fields
+
+    def settle(self):
+        expect(self.item).to_have_attribute("aria-busy", "false")
 
     @property
     def text(self):
-        return self.output.text_content()
+        return self.story.input_value()
+
+    @property
+    def marked(self):
+        return self.page.locator("mark").all_text_contents()
 
     def wait_for_text_longer_than(self, characters):
-        self.output.evaluate(
-            """async (output, characters) => {
-                while (output.textContent.length <= characters) {
-                    if (output.ariaBusy === "false") throw new Error("the generation is over");
+        self.story.evaluate(
+            """async (story, characters) => {
+                while (story.value.length <= characters) {
+                    if (story.parentElement.ariaBusy === "false") throw new Error("it is over");
                     await new Promise(requestAnimationFrame);
                 }
             }""",
             characters,
         )
 
-    def answer_with(self, *events, end="data: [DONE]\n\n"):
+    def answer_with(self, *events, end="data: [DONE]\n\n", times=None):
         """Stands in for the server, for the streams that a random model cannot be made to give."""
         body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + end
         self.page.route(
-            "**/generate", lambda route: route.fulfill(content_type="text/event-stream", body=body)
+            "**/generate",
+            lambda route: route.fulfill(content_type="text/event-stream", body=body),
+            times=times,
         )
+
+    def write(self, text, button="Continue"):
+        """Has the model write exactly this."""
+        self.answer_with({"text": text}, summary(), times=1)
+        return self.generate(button)
+
+    def hold_stream(self):
+        self.page.evaluate(HELD_STREAM)
+        self.press("Continue")
+        expect(self.status).to_have_text("Starting…")
+
+    def feed(self, text):
+        self.page.evaluate("(text) => feed({ text })", text)
 
 
 def summary(reason="length", tokens=100):
     return {"text": "", "finish_reason": reason, "seed": 1, "usage": {"completion_tokens": tokens}}
+
+
+def passage(server, fields):
+    """What the API gives for a request of the editor's."""
+    return as_prose(server.generate(**fields | {"stream": False})["text"])
+
+
+def as_prose(text):
+    return text.replace("<|endoftext|>", "\n\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -12,7 +12,11 @@ export const COLD_START = {
 };
 export const STARTING = {
   title: "Getting ready to write",
-  advice: "Your request has arrived. A long text takes a while to read, and others may be ahead.",
+  advice: "Your request has arrived. A long text, or a model's first use, takes a little longer.",
+};
+export const QUEUED = {
+  title: "Waiting for a turn",
+  advice: "The server has your request, and is finishing other texts first.",
 };
 export const SILENT = {
   title: "The server has gone quiet",

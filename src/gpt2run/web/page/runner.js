@@ -1,7 +1,7 @@
 // Runs one generation at a time, and says what it is waiting for.
 
 import { Failure } from "./client.js";
-import { COLD_START, SILENT, STARTING, clearNotice, noticeIfSlow } from "./notice.js";
+import { COLD_START, QUEUED, SILENT, STARTING, clearNotice, noticeIfSlow } from "./notice.js";
 import { showFigures, showStatus } from "./status.js";
 
 // A stream this brief may have arrived in one piece, so its own duration says nothing.
@@ -57,12 +57,17 @@ export class Runner {
     const events = await this.#client.generate(this.#hooks.sending(fields), signal);
     const acceptedAt = performance.now();
     signal.throwIfAborted();
-    noticeIfSlow(STARTING);
+    let begun = false;
+    noticeIfSlow(STARTING, undefined, async () => {
+      const load = await this.#client.get("ready", signal).catch(() => null);
+      if (load?.running && load.waiting && !begun) noticeIfSlow(QUEUED, 0);
+    });
     showStatus("Starting…");
     showFigures(fields.seed);
     let summary = null;
     for await (const event of events) {
       signal.throwIfAborted();
+      begun = true;
       if (event.finish_reason) summary = event;
       if (!event.text) continue;
       noticeIfSlow(SILENT, SILENCE_MS, () => showStatus("Waiting…"));
