@@ -73,7 +73,6 @@ def test_nothing_scrolls_sideways(new_ui, many_server, width):
     assert ui.page.evaluate("document.documentElement.scrollWidth") == width
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_the_policy_stops_an_inline_script(browser, tiny_server):
     """The other tests find no violation. This one shows that there is a policy to violate."""
     with browser.new_page() as page:
