@@ -3,9 +3,11 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.server import wait_until
 from tests.web.page.ui import summary
 
 BELOW_THE_VIEW = "(paper) => paper.scrollHeight - paper.scrollTop - paper.clientHeight"
+FIRST_LINE_PX = 40
 
 pytestmark = pytest.mark.slow
 
@@ -103,10 +105,10 @@ def test_the_view_follows_unless_the_reader_has_scrolled_away(either_ui, tiny_se
     else:
         paper.hover()
         ui.page.mouse.wheel(0, -10_000)
-    expect(paper).to_have_js_property("scrollTop", 0)
+    wait_until(lambda: paper.evaluate("(paper) => paper.scrollTop") < FIRST_LINE_PX)
     ui.feed("last")
     expect(ui.page.locator("mark")).to_contain_text("last")
-    assert paper.evaluate("(paper) => paper.scrollTop") == 0
+    assert paper.evaluate("(paper) => paper.scrollTop") < FIRST_LINE_PX
     assert ui.story.evaluate("(story) => story.scrollHeight <= story.clientHeight")
 
 

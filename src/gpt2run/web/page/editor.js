@@ -105,7 +105,7 @@ export class Editor {
     byId("space-hint").hidden = !fields.prefix.endsWith(" ");
     showEnd();
     let outcome = await this.#write(fields, again).catch((failure) => {
-      if (failure.param !== "nsamples" || samples < 2) throw failure;
+      if (samples < 2 || !/at most \d+ sequences/.test(failure.message)) throw failure;
     });
     if (!outcome) return this.generate(samples - 1, again); // a small server takes fewer at once
     if (outcome.blank && outcome.summary.finish_reason === "stop" && fields.truncate) {
@@ -149,8 +149,8 @@ export class Editor {
 
   /** The writer's change comes first: the model stops where it is. */
   #change(change) {
+    change(this.#draft); // before the stop, which redraws the text area from the draft
     this.#runner.stop();
-    change(this.#draft);
     this.#changed();
   }
 
