@@ -102,10 +102,9 @@ def either_ui(ui, request):
 
 @pytest.fixture(scope="package")
 def site_server(browser, tiny_model, tmp_path_factory):
-    """The template is in the model's folder, so the server learns of it with the model."""
-    model = shutil.copytree(tiny_model, tmp_path_factory.mktemp("site-model") / "potions")
-    (model / "template.toml").write_text(POTIONS)
-    with Server(model=model) as server:
+    template = tmp_path_factory.mktemp("template") / "potions.toml"
+    template.write_text(POTIONS)
+    with Server(model=tiny_model, template=template) as server:
         yield server
 
 

@@ -89,6 +89,6 @@ def test_an_unfinished_item_says_so_and_has_no_link(ui, site_server, reason, wor
 
 
 def test_the_listing_keeps_the_template_s_secrets(site_server):
-    reply = site_server.get("/v1/models/potions")
+    reply = site_server.get("/v1/models/tiny")
     assert reply.json()["template"]["groups"] == ["name", "price", "side_effect"]
     assert not re.search("hidden|hemlock|nobody", reply.text)
