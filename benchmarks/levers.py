@@ -51,9 +51,7 @@ def screening_misses() -> None:
             lost = np.isinf(np.take_along_axis(screened, best, 1))
             missed += lost.any(axis=1).sum()
             mass += (np.exp(log_softmax(np.take_along_axis(whole, best, 1))) * lost).sum()
-    print(
-        f"Screening lost one of the best 40 at {missed} of 512 places: {mass / 512:.1e} of the mass."
-    )
+    print(f"Screening lost one of the best 40 at {missed} of 512 places: {mass / 512:.1e} of all.")
 
 
 def main() -> None:

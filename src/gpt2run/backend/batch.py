@@ -20,7 +20,7 @@ class Batch(NamedTuple):
 
 
 COLUMNS = (1, 3, 1, 6, 4)  # of the first five tables
-MOST_SCREENED_TOP_K = 64
+MOST_SCREENED_TOP_K = 50
 
 
 def _screens(span: Span, draw: Draw) -> bool:

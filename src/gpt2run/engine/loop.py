@@ -24,6 +24,7 @@ from gpt2run.engine.types import (
 
 # Waking a worker for every token would take a tenth of the cores from the model.
 REPORT_EVERY_S = 0.04
+MOST_SCORES_HELD = 64  # for each sequence, since they are large
 
 
 @dataclass(frozen=True)
@@ -220,8 +221,10 @@ class Engine:
             timing.first_token_waits_s.append(self._last_step_at - sequence.group.arrived_at)
         if reason:
             self._end([sequence], reason)
-        # Scores are large, so they leave the runner as they come.
-        incremental = sequence.job.incremental or sequence.job.top_logprobs is not None
+        scored = sequence.job.top_logprobs is not None
+        incremental = sequence.job.incremental or (
+            scored and sequence.reportable >= MOST_SCORES_HELD
+        )
         return bool(reason) or (
             incremental and sequence.reportable > 0 and (report_due or not sequence.has_reported)
         )

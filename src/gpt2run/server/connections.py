@@ -77,7 +77,7 @@ class Connections:
             with self._waiting_for(response.sock, socket.SHUT_RDWR):
                 try:
                     write(response, data)
-                except TimeoutError:
+                except OSError:
                     raise ConnectionResetError(errno.ECONNRESET, "it stopped reading") from None
 
         Parser.__next__, Parser.finish_body = read_head, discard_body
@@ -103,6 +103,10 @@ class Connections:
                 data = client.recv(2**16 if incoming.discarding else 2**14)
             except TimeoutError:
                 raise _late() from None
+            except OSError:
+                if client in self._waiting:
+                    raise
+                data = b""  # gevent raises where a thread would see the end
             if not data and incoming.due_at and client not in self._waiting:
                 raise ApiError("too many requests were arriving slowly", code="request_timeout")
         incoming.due_at = incoming.due_at or time.monotonic() + READ_TIMEOUT_S

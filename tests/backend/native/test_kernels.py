@@ -100,7 +100,7 @@ def test_without_kernels_auto_serves_float32_and_int8_refuses(no_kernels, tiny_m
 
 def test_the_ops_refuse_rows_outside_the_weights_or_the_cache(tiny_model):
     with backend_for(tiny_model, precision="int8") as backend:
-        for token_ids, slot, start in (([9999], 0, 0), ([-1], 0, 0), ([1], 4, 0), ([1, 1], 0, 127)):
+        for token_ids, slot, start in (([9999], 0, 0), ([-1], 0, 0), ([1], 8, 0), ([1, 1], 0, 127)):
             with pytest.raises(Exception, match=r"out of range|outside the KV cache"):
                 backend.logits(token_ids, slot, start)
 

@@ -17,7 +17,7 @@ def backend(real_bundle):
         yield backend
 
 
-@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(0.7, 40), Sampling(1.5, 64, 0.9)])
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(0.7, 40), Sampling(1.5, 50, 0.9)])
 def test_it_gives_the_whole_layers_tokens_whatever_its_neighbours_ask_for(backend, sampling):
     stream, token = RandomStream(sampling, 0), 464
     for position in range(40):

@@ -21,7 +21,7 @@ from gpt2run.models.memory import kv_block_bytes
 from gpt2run.models.shape import Floats, Shape
 
 # The tokens that screening scores exactly. benchmarks/levers.py counts what it misses.
-CANDIDATES = 768
+CANDIDATES = 1024
 
 
 class NativeBackend(SessionBackend):
