@@ -16,7 +16,7 @@ from msgspec import structs
 
 from gpt2run import wire
 from gpt2run.engine.admission.costs import Costs, calibrate
-from gpt2run.engine.loop import Engine, Limits
+from gpt2run.engine.loop import Engine, Limits, Timing
 from gpt2run.engine.residency import Load
 from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Backend, Guide, Job, Refusal, Refused, Update
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 # How often a request that waits for a model's first use looks at its deadline, and for a drain.
 WAKE_EVERY_S = 0.05
+ROUNDS_COUNTED_TOGETHER = 16
 
 Send = Callable[[wire.Message], None]
 
@@ -77,10 +78,16 @@ class Dispatcher:
     def step_for_ever(self, loop: asyncio.AbstractEventLoop) -> None:
         if sys.platform == "linux":  # where this affects one thread; pool.cc does the same
             os.nice(10)  # refusals and probes go first
+        uncounted: list[list[Timing]] = []
         while True:
             self.engine.wait_for_work()
             progress = self.engine.run_round()
-            self.metrics.stepped(progress.timings)
+            # A step leaves the CPU's caches cold, so counting many rounds at once is far cheaper.
+            uncounted.append(progress.timings)
+            if progress.reports or self.engine.idle or len(uncounted) >= ROUNDS_COUNTED_TOGETHER:
+                for timings in uncounted:
+                    self.metrics.stepped(timings)
+                uncounted.clear()
             if progress.reports:
                 loop.call_soon_threadsafe(self._deliver, progress.reports)
             if progress.load:

@@ -22,6 +22,7 @@ from gpt2run.models.shape import Floats, Shape
 
 # The tokens that screening scores exactly. benchmarks/levers.py counts what it misses.
 CANDIDATES = 1024
+READ_AHEAD_BYTES = 12 * 2**20  # between two steps; about what a shared last-level cache keeps
 
 
 class NativeBackend(SessionBackend):
@@ -189,7 +190,7 @@ class _Native:
         )
 
     def sample(self, logits: Output) -> Output:
-        feeds, n_vocab = self._feeds, self._shape.n_vocab
+        feeds, n_vocab, first = self._feeds, self._shape.n_vocab, "h0/attn/c_attn/w"
         return self._add(
             "GptSample",
             logits,
@@ -197,5 +198,9 @@ class _Native:
             feeds.adjustments,
             feeds.masks,
             vocabulary=n_vocab,
+            first_weights=self._bundle.address(first),
+            first_bytes=min(
+                READ_AHEAD_BYTES, len(self._bundle.memory) - self._bundle.places[first].offset
+            ),
             **self._machine,
         )

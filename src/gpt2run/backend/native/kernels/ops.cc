@@ -212,8 +212,12 @@ struct AttendOp {
 struct SampleOp {
   Machine machine;
   int vocabulary;
+  const uint8_t* first_weights;  // which the next step reads first, once Python has had its turn
+  size_t first_bytes;
 
-  explicit SampleOp(Attributes& a) : machine(a.machine()), vocabulary(a.size("vocabulary")) {}
+  explicit SampleOp(Attributes& a)
+      : machine(a.machine()), vocabulary(a.size("vocabulary")),
+        first_weights(a.address<uint8_t>("first_weights")), first_bytes(a.integer("first_bytes")) {}
 
   void run(Call& call) const {
     const auto logits = call.input<float>(0, padded(vocabulary + 1));
@@ -228,6 +232,7 @@ struct SampleOp {
     }
     sample(machine, logits.data, vocabulary, draws.data, draws.rows, adjustments.data, adjustments.rows,
            call.output<int32_t>(TF_INT32, {draws.rows}), masks.data, masks.rows);
+    machine.pool.read_ahead(first_weights, first_bytes);
   }
 };
 
@@ -286,7 +291,8 @@ void define(const char* name, Specs inputs, const char* output, Specs attributes
                    {"kernels: string", "threads: int", "cache: int", "slot_stride: int",
                     "block_stride: int", "slots: int", "heads: int", "head_size: int", "n_ctx: int"});
   define<SampleOp>("GptSample", {"logits: float", "draws: double", "adjustments: double", "masks: int32"},
-                   "tokens: int32", {"kernels: string", "threads: int", "vocabulary: int"});
+                   "tokens: int32", {"kernels: string", "threads: int", "vocabulary: int",
+                                     "first_weights: int", "first_bytes: int"});
   return true;
 }();
 

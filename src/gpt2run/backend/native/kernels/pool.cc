@@ -11,7 +11,7 @@ namespace gpt2run {
 namespace {
 
 // Long enough to bridge the gap between two steps, in which Python runs.
-constexpr std::chrono::microseconds kPatience(300);
+constexpr std::chrono::microseconds kPatience(1000);
 
 // Spins for a moment, then offers the core to any other thread that wants it.
 template <class Condition>
@@ -49,6 +49,7 @@ void Pool::run(int count, const std::function<void(int)>& task) {
     return;
   }
   task_ = &task;
+  if (ahead_end_) ahead_end_ = 0;
   for (int thread = 0; thread < threads; ++thread) {
     shares_[thread].next.store(int64_t(count) * thread / threads, std::memory_order_relaxed);
     shares_[thread].end = int64_t(count) * (thread + 1) / threads;
@@ -70,6 +71,13 @@ void Pool::work(int thread) {
   }
 }
 
+// A prefetch never faults, so it does no harm if the model has been closed meanwhile.
+void Pool::read_some() {
+  constexpr size_t kBytes = 1 << 14;
+  const uintptr_t from = ahead_.fetch_add(kBytes);
+  for (size_t at = 0; at < kBytes; at += 64) __builtin_prefetch(reinterpret_cast<void*>(from + at), 0, 2);
+}
+
 void Pool::help(int thread) {
 #if defined(__linux__)
   // This thread alone, like the step thread, gives way to those that answer requests.
@@ -81,6 +89,7 @@ void Pool::help(int thread) {
     while (thread >= limit) std::this_thread::sleep_for(std::chrono::seconds(1));
     const auto give_up = std::chrono::steady_clock::now() + kPatience;
     while (!spin_until(offered)) {
+      while (ahead_ < ahead_end_ && !offered()) read_some();
       if (std::chrono::steady_clock::now() < give_up) continue;
       std::unique_lock<std::mutex> asleep(sleep_);
       ++sleeping_;

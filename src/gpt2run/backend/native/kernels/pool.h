@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <vector>
@@ -23,7 +24,15 @@ class Pool {
   // Calls task(0) ... task(count - 1), and returns when all have.
   void run(int count, const std::function<void(int)>& task);
 
+  // Until the next run, helpers bring this memory into the cache instead of only spinning.
+  void read_ahead(const uint8_t* from, size_t bytes) {
+    ahead_ = reinterpret_cast<uintptr_t>(from);
+    ahead_end_ = ahead_ + bytes;
+  }
+
  private:
+  void read_some();
+
   struct alignas(64) Share {
     std::atomic<int> next{0};
     int end = 0;
@@ -38,6 +47,7 @@ class Pool {
   alignas(64) std::atomic<unsigned> round_{0};  // odd while tasks are on offer
   alignas(64) std::atomic<int> working_{0};
   std::atomic<int> sleeping_{0};
+  alignas(64) std::atomic<uintptr_t> ahead_{0}, ahead_end_{0};
   std::mutex in_use_, sleep_;
   std::condition_variable wake_;
 };
