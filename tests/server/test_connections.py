@@ -49,6 +49,11 @@ def test_stalled_requests_never_keep_others_out(command, tiny_model):  # noqa: F
         stalled = [server.send(upload(100, b"{")) for _ in range(count)]
         assert server.generate(length=2)["finish_reason"] == "length"
         assert code_of(stalled[0]) == (408, "request_timeout")
+        body = b'{"length": 1}'
+        in_two_parts = server.send(upload(len(body)))
+        server.get("/health")
+        in_two_parts.sendall(body)
+        assert reply_of(in_two_parts)[0] == 200
         for each in stalled:
             each.close()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -14,12 +15,13 @@ from gunicorn.http.wsgi import Response
 
 from gpt2run.client.errors import ApiError
 from gpt2run.web.http.body import MOST_BODY_BYTES
-from gpt2run.web.http.budget import Account, give_way
+from gpt2run.web.http.budget import Account, give_way, large_accounts
 
 READ_TIMEOUT_S = 10.0  # for a whole request, from its first byte
 WRITE_TIMEOUT_S = 60  # for a client that has stopped reading
 LAST_CALL_S = 0.5  # for an idle connection to send a request, once the worker is leaving
 MOST_WIRE_BYTES = 3 * MOST_BODY_BYTES  # with its head and its chunks' framing
+CROWD = 64  # connections that wait for their clients, or hold large requests
 
 
 class _Incoming:
@@ -29,6 +31,15 @@ class _Incoming:
         self.account, self.received = Account(), 0
         self.due_at: float | None = None
         self.discarding = False  # the rest of a body that was answered without being read
+
+
+def _size_with_body(start: bytes) -> int:
+    """Of a request that begins so, or 0 unless its client is sure to send that much unasked."""
+    head, found, _ = start.lower().partition(b"\r\n\r\n")
+    length = re.search(rb"\r\ncontent-length: *(\d{1,9})(?:\r|$)", head)
+    if not (found and length) or int(length[1]) > MOST_BODY_BYTES or b"\r\nexpect:" in head:
+        return 0
+    return len(head + found) + int(length[1])
 
 
 def _late() -> ApiError:
@@ -90,6 +101,15 @@ class Connections:
                 self._shut(client)
 
     def _read(self, client: socket.socket, incoming: _Incoming) -> bytes:
+        """In a crowd, a body is awaited here, since parsing and routing cost ten times as much."""
+        is_first, pieces = not incoming.received, [self._read_once(client, incoming)]
+        if is_first and not incoming.discarding and len(self._waiting) + large_accounts() > CROWD:
+            whole = _size_with_body(pieces[0])
+            while pieces[-1] and incoming.received < whole:
+                pieces.append(self._read_once(client, incoming))
+        return b"".join(pieces)
+
+    def _read_once(self, client: socket.socket, incoming: _Incoming) -> bytes:
         if incoming.discarding and not incoming.due_at:
             incoming.due_at = time.monotonic() + READ_TIMEOUT_S
         if incoming.received > 2**14:

@@ -49,6 +49,10 @@ class Account:
         self.take(-self.bytes)
 
 
+def large_accounts() -> int:
+    return len(_held)
+
+
 def give_way() -> None:
     """Call this before each slice of heavy work. Small requests then wait for one slice at most."""
     with _turn(os.getpid()):
