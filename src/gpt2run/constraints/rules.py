@@ -8,15 +8,12 @@ import msgspec
 
 from gpt2run.constraints.guide import Rules, TextGuide
 from gpt2run.engine.types import Guide, Job, ModelCard
-from gpt2run.errors import UserError
 from gpt2run.text.bans import ban_list
-from gpt2run.text.corpus_index import CorpusIndex
+from gpt2run.text.corpus_index import usable_index
 from gpt2run.text.vocabulary import Vocabulary, spelt_bytes
 
 if TYPE_CHECKING:
     from gpt2run.constraints.pattern import PatternCompiler
-
-_REMEDY = "run `gpt2run prepare --corpus` with the training text, or take the key out"
 
 
 class _Tokens:
@@ -48,19 +45,7 @@ def guides_for(
     if asked.regex or asked.json_schema:
         pattern = tokens.patterns.compile(asked.regex, asked.json_schema, tuple(asked.markers))
     if asked.max_copied_words or asked.novel:
-        if not corpus_file or len(corpus_file) % 8:
-            key = "max_copied_words" if asked.max_copied_words else "novel"
-            raise UserError(f"`{key}` needs the hashes of {model.name}'s training text: {_REMEDY}")
-        corpus = CorpusIndex(corpus_file)
-        if 0 < asked.max_copied_words < corpus.run - 1:
-            raise UserError(
-                f"`max_copied_words` is {asked.max_copied_words}, but {model.name}'s hashes find "
-                f"only runs of {corpus.run} words: {_REMEDY}"
-            )
-        if unknown := [name for name in asked.novel if not corpus.has_column(name)]:
-            raise UserError(
-                f"`novel` names {unknown[0]}, which {model.name}'s hashes lack: {_REMEDY}"
-            )
+        corpus = usable_index(corpus_file, asked.max_copied_words, asked.novel, model.name)
     bans = ban_list(tuple(asked.banned)) if asked.banned else None
     ends = model.end_ids if job.stop_at_end_token else ()
     rules = Rules(asked, tokens.bytes, ends, pattern, bans, corpus, job.max_tokens)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import decode_text
-from gpt2run.text.corpus_index import LONGEST_RUN, CorpusIndex
+from gpt2run.text.corpus_index import LONGEST_RUN, usable_index
 from gpt2run.text.filenames import BANNED_FILE, CORPUS_FILE, TEMPLATE_FILE
 from gpt2run.text.template import (
     Template,
@@ -17,7 +17,6 @@ from gpt2run.text.template import (
 
 # Windows hides the ending that a file has already, so people give it a second.
 TEMPLATE_NAMES = (TEMPLATE_FILE, f"{TEMPLATE_FILE}.txt", f"{TEMPLATE_FILE}.toml")
-_MAKE_INDEX = "run: gpt2run prepare MODEL --corpus TEXT --out DIR"
 
 
 def banned_file_name(template: bytes) -> str | None:
@@ -63,25 +62,8 @@ def require_enforceable(
     template: Template, files: Mapping[str, bytes | memoryview], model: str
 ) -> None:
     """A limit on copying is only as good as the hashes that came with the model."""
-    limit = template.max_copied_words
-    if not limit and not template.novel:
-        return
-    if CORPUS_FILE not in files:
-        raise UserError(
-            f"the template of {model} limits copying, and the model has no {CORPUS_FILE} with the "
-            f"hashes of its training text; {_MAKE_INDEX}"
-        )
-    index = CorpusIndex(files[CORPUS_FILE])
-    if limit and index.run > limit + 1:
-        raise UserError(
-            f"the {CORPUS_FILE} of {model} finds runs of {index.run} words or more, and its "
-            f"template has max_copied_words = {limit}; {_MAKE_INDEX}"
-        )
-    if missing := [name for name in template.novel if not index.has_column(name)]:
-        raise UserError(
-            f"the template of {model} has {missing[0]} in `novel`, and its {CORPUS_FILE} has no "
-            f"such column; {_MAKE_INDEX} --format FORMAT"
-        )
+    if template.max_copied_words or template.novel:
+        usable_index(files.get(CORPUS_FILE), template.max_copied_words, template.novel, model)
 
 
 def _is_index(data: bytes) -> bool:

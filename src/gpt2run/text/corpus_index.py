@@ -10,8 +10,12 @@ import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpt2run.errors import UserError
+from gpt2run.text.filenames import CORPUS_FILE
+
 LONGEST_RUN = 7  # a longer run is known by all of its runs of this many words
 
+_MAKE_INDEX = "run: gpt2run prepare MODEL --corpus TEXT --out DIR"
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -56,6 +60,29 @@ class CorpusIndex:
     def _has(self, kind: str, words: Sequence[str]) -> bool:
         at = bisect.bisect_left(self._hashes, wanted := _hash(kind, words))
         return at < len(self._hashes) and self._hashes[at] == wanted
+
+
+def usable_index(
+    data: bytes | memoryview | None, limit: int | None, novel: Sequence[str], model: str
+) -> CorpusIndex:
+    """Raises unless these hashes can hold a model to that `max_copied_words` and `novel`."""
+    if not data or len(data) % 8:
+        raise UserError(
+            f"the template of {model} limits copying, and the model has no {CORPUS_FILE} with the "
+            f"hashes of its training text; {_MAKE_INDEX}"
+        )
+    index = CorpusIndex(data)
+    if limit and index.run > limit + 1:
+        raise UserError(
+            f"the {CORPUS_FILE} of {model} finds runs of {index.run} words or more, and its "
+            f"template has max_copied_words = {limit}; {_MAKE_INDEX}"
+        )
+    if missing := [name for name in novel if not index.has_column(name)]:
+        raise UserError(
+            f"the template of {model} has {missing[0]} in `novel`, and its {CORPUS_FILE} has no "
+            f"such column; {_MAKE_INDEX} --format FORMAT"
+        )
+    return index
 
 
 def _hash(kind: str, words: Sequence[str]) -> int:
