@@ -133,7 +133,7 @@ def test_sighup_loses_no_request(command, slow_model):  # noqa: F811
             old.wait(5)  # gunicorn itself would end it after two seconds
         assert server.occupancy() == (4, 0)
         running.close()
-        wait_until(lambda: old not in server.workers)
+        wait_until(lambda: old not in server.processes())
         assert server.get("/metrics").text.count('outcome="client_left",route="/"} 1.0') == 1
 
 

@@ -62,7 +62,9 @@ def command(
     from gpt2run.prepare import prepare
     from gpt2run.training.corpus import read_corpus
 
-    index = corpus and partial(_index, read_corpus(corpus, column, row_format), max_copied_words)
+    index = None
+    if corpus:
+        index = partial(_index, read_corpus(corpus, column, row_format), max_copied_words)
     manifest = prepare(source, expand_home(out), settings, index=index)
     size = sum((expand_home(out) / name).stat().st_size for name in manifest.file_names)
     quality = "" if manifest.kl is None else f", KL from float32 {manifest.kl:.4f}"

@@ -86,7 +86,8 @@ def finetune(
                 return _outcome(out, done, history)
             shape, tokenizer = checkpoint.shape, Tokenizer(checkpoint.vocabulary)
             token_ids, held_ids = _split(corpus, tokenizer, shape, history)
-            rules = corpus.format and template_text(corpus, corpus.format, tokenizer, shape.n_ctx)
+            form = corpus.format
+            rules = template_text(corpus, form, tokenizer, shape.n_ctx) if form else None
             with writing_to(cache_dir):
                 base.write_description(checkpoint, work / "124M")
                 if not resuming:

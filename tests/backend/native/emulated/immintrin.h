@@ -5,7 +5,7 @@
 #include_next <immintrin.h>
 #include <simde/x86/avx512.h>
 
-// SIMDe 0.7 lacks these.
+// SIMDe 0.7 lacks these, or names them wrongly.
 static inline __m256 emulated_upper_half(simde__m512 x) {
   return __m256{x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15]};
 }
@@ -15,7 +15,18 @@ static inline To emulated_convert(From x) {
   for (int i = 0; i < 16; ++i) out[i] = x[i];
   return out;
 }
+static inline simde__m512 emulated_shuffle_quarters(simde__m512 x, int order) {
+  simde__m512 out;
+  for (int i = 0; i < 16; ++i) out[i] = x[(order >> i / 4 * 2 & 3) * 4 + i % 4];
+  return out;
+}
+#undef _mm512_shuffle_f32x4
+#define _mm512_shuffle_f32x4(x, same, order) emulated_shuffle_quarters(x, order)
 using EmulatedInts = int __attribute__((vector_size(64)));
+#undef _mm512_madd_epi16
+#undef _mm512_permute_ps
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_permute_ps(x, order) simde_mm512_shuffle_ps(x, x, order)
 #undef _mm512_extractf32x8_ps
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
