@@ -18,7 +18,7 @@ from tests.support.server import GPT2RUN, Server
 WORDS = r"[ab]{1,2}( [ab]{1,2}){5}"
 
 
-@pytest.fixture(scope="module", params=["int8", "float32"])
+@pytest.fixture(scope="module", params=["int8", pytest.param("float32", marks=pytest.mark.slow)])
 def server(request, tiny_bundles):
     with Server(model=tiny_bundles[request.param]) as server:
         yield server

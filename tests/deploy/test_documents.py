@@ -103,6 +103,7 @@ def test_the_example_in_cloudbuild_yaml_exists():
     assert command_problems(command) == []
 
 
+@pytest.mark.slow
 def test_the_demos_settings_hold_a_stranger_back(slow_model):
     variables = variables_set_by(ROOT / "deploy/public-demo/Dockerfile")
     ours, cap = variables["GPT2RUN_ALLOWED_ORIGINS"], int(variables["GPT2RUN_MAX_LENGTH"])

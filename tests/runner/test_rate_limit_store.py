@@ -42,6 +42,7 @@ def test_one_limit_holds_for_two_instances_and_charges_what_usage_says(tiny_mode
             assert ask(two, "second-key", length=1).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "slow"])
 def test_without_its_store_an_instance_serves_under_its_own_limit(tiny_model, fault):
     with (

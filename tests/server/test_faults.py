@@ -181,6 +181,6 @@ def test_idle_connections_never_keep_a_new_one_out(tiny_model):
     with Server(command, model=tiny_model, max_batch=1, max_queue=0) as server:
         idle = [server.send(b"GET /hea") for _ in range(100)]
         assert server.generate(length=1)["finish_reason"] == "length"
-        assert idle[0].recv(1) == b""
+        assert reply_of(idle[0])[0] == 408
         for connection in idle:
             connection.close()

@@ -38,6 +38,7 @@ def test_the_runner_imports_nothing_that_a_first_request_can_do_without():
     assert not imported & {"numpy", "pydantic", "ml_dtypes", "limits", "huggingface_hub", "flask"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("int8", "float32"), ("float32", "int8")], ids="-".join)
 def test_an_int8_and_a_float32_model_share_a_server(order, tiny_bundles, tiny_server):
     models = ",".join(f"{precision}={tiny_bundles[precision]}" for precision in order)

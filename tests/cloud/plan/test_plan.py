@@ -33,6 +33,7 @@ def checkpoint(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_every_kind_is_ranked_and_every_other_option_has_a_reason():
     found = report(QUESTION)
     options = found["options"]

@@ -359,6 +359,7 @@ def test_a_template_comes_with_its_files(storage, download, failure, tiny_model)
     assert (files["banned.txt"], len(files)) == (b"darn", 3)
 
 
+@pytest.mark.slow
 def test_a_slow_download_holds_up_no_other_model_and_is_kept_once_evicted(storage, tiny_bundles):
     bundle, arrived = tiny_bundles["int8"], threading.Event()
     storage.put_folder("far", bundle)
