@@ -88,12 +88,13 @@ def test_behind_nginx_streams_flow_and_a_stopped_instance_loses_nothing_silently
                 if number == 40:
                     one.process.terminate()
                 reply = requests.post(front, json={"length": 300}, timeout=120)
-                return reply.json()
+                # nginx answers for a connection that the instance had not accepted yet.
+                return {"error": {"code": 502}} if reply.status_code == 502 else reply.json()
 
             with ThreadPoolExecutor(8) as pool:
                 replies = list(pool.map(ask, range(120)))
             outcomes = [each.get("finish_reason") or each["error"]["code"] for each in replies]
             used = sum(each["usage"]["total_tokens"] for each in replies if "usage" in each)
             wait_until(lambda: spent(url) == before + used, 10)
-            assert set(outcomes) <= {"length", "shutdown", "shutting_down"}
+            assert set(outcomes) <= {"length", "shutdown", "shutting_down", 502}
             assert outcomes.count("length") > 100 and one.process.wait(30) == 0

@@ -67,6 +67,7 @@ def _answer(function: str) -> None:
         result = RuntimeError(traceback.format_exc())
     replies.write(pickle.dumps(result))
     replies.flush()
+    os._exit(0)  # before the parent sees the pipe close, and takes this process for an orphan
 
 
 def _interrupt_when_orphaned() -> None:

@@ -301,7 +301,10 @@ def test_a_huge_listing_is_refused(storage, failure, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["checkpoint", "bundle"])
-def test_a_served_download_is_freed_once_it_is_loaded(storage, tiny_model, tmp_path, form):
+def test_a_served_download_is_freed_once_it_is_loaded(
+    storage, tiny_model, tmp_path, form, monkeypatch
+):
+    monkeypatch.setenv("K_SERVICE", "gpt2")  # where files take memory
     if form == "bundle":
         prepare(str(tiny_model), tmp_path / "bundle", load_settings())
     for name in ("first", "second"):
@@ -311,7 +314,7 @@ def test_a_served_download_is_freed_once_it_is_loaded(storage, tiny_model, tmp_p
     catalogue = fetched(models_dir="gs://models/all", cache_dir=cache)
     assert catalogue.fetch("second").manifest.fingerprint == catalogue.facts["fingerprint"]
     assert (catalogue.open("second").logits([1]) == catalogue.open("first").logits([1])).all()
-    assert {file.suffix for file in cache.rglob("*") if file.is_file()} == {".so"}
+    assert {file.suffix for file in cache.rglob("*") if file.is_file()} == {".so", ".sha256"}
 
 
 def test_on_cloud_run_a_download_must_fit_the_memory(storage, monkeypatch):
