@@ -23,12 +23,17 @@ class Scheduler:
     """Continuous batching, shared fairly among clients and then among each one's requests."""
 
     def __init__(
-        self, max_batch: int, residency: Residency, costs: Costs, kv_bytes: float = math.inf
+        self,
+        max_batch: int,
+        residency: Residency,
+        costs: Costs,
+        kv_bytes: float = math.inf,
+        prefix_cache: type[PrefixCache] = PrefixCache,
     ) -> None:
         self.max_batch = max_batch
         self.kv = KvBudget(max_batch, kv_bytes)
         self.residency, self._costs = residency, costs
-        self._cache = PrefixCache(self.kv)
+        self._cache = prefix_cache(self.kv)
         self.running: list[Sequence] = []  # in order of starting
         self.waiting: dict[SequenceGroup, list[Sequence]] = {}
         self._slots_of: Counter[str] = Counter()  # by client

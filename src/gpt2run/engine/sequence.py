@@ -27,6 +27,7 @@ class SequenceGroup:
     def __init__(self, job: Job, model: ModelCard, arrived_at: float) -> None:
         self.job, self.model, self.arrived_at = job, model, arrived_at
         self.client = job.client
+        self.key = object()  # which its copies in forecasts share
         self.guides: Callable[[int], Guide] | None = None  # from a prompt's number
         self.alone_s = 0.0  # what it was forecast to take on an idle server
         self.due_at = math.inf  # its deadline

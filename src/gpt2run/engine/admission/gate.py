@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gpt2run.engine.admission import places
 from gpt2run.engine.admission.costs import Costs, work_of
 from gpt2run.engine.admission.simulator import Simulator
-from gpt2run.engine.residency import Residency
 from gpt2run.engine.scheduler import Scheduler
 from gpt2run.engine.sequence import SequenceGroup
 from gpt2run.engine.types import Job, ModelCard, Refusal, Refused
@@ -123,12 +122,10 @@ class Gate:
 
     def _alone_s(self, group: SequenceGroup) -> float:
         """Once its model is loaded."""
-        alone = Scheduler(
-            self._scheduler.max_batch, Residency(), self._costs, self._scheduler.kv.budget_bytes
-        )
-        alone.residency.loaded(group.model)
-        alone.add(SequenceGroup(group.job, group.model, 0))
-        return max(end_s for end_s, _ in Simulator(alone.clone(), self._costs).ends())
+        max_batch, kv_bytes = self._scheduler.max_batch, self._scheduler.kv.budget_bytes
+        alone = Simulator.idle(group.model, max_batch, self._costs, kv_bytes)
+        alone.scheduler.add(SequenceGroup(group.job, group.model, 0))
+        return max(end_s for end_s, _ in alone.ends())
 
     def _require_time(self, group: SequenceGroup, now: float) -> None:
         """Two cheap answers come first: a recent refusal, and time to spare for everyone."""
@@ -160,18 +157,18 @@ class Gate:
         future, trial = present.clone(), SequenceGroup(group.job, group.model, now)
         future.add(trial)
         roomy = len(future.running) + future.waiting_count <= future.max_batch / 2
-        at_risk: dict[int, float] = {}
+        at_risk: dict[object, float] = {}
         for end_s, ending in Simulator(future, self._costs).ends():
             if ending is trial and (late_s := now + margin * end_s - group.due_at) > 0:
                 message = "the server is busy: taking this request would miss its deadline"
                 return Refusal("overloaded", message, late_s)
             stretched_at = ending.arrived_at + LEAST_STRETCH * ending.alone_s * roomy
             if now + margin * end_s > max(ending.due_at, stretched_at) and not ending.unfinished:
-                at_risk[id(ending.sequences)] = end_s  # which all copies of a group share
+                at_risk[ending.key] = end_s
         for end_s, ending in Simulator(present, self._costs).ends() if at_risk else ():
-            if ending.unfinished or id(ending.sequences) not in at_risk:
+            if ending.unfinished or ending.key not in at_risk:
                 continue
-            delay_s = at_risk.pop(id(ending.sequences)) - end_s
+            delay_s = at_risk.pop(ending.key) - end_s
             if delay_s > 1e-9 and now + end_s <= ending.due_at:
                 message = "the server is busy: this would miss another request's deadline"
                 return Refusal("overloaded", message, end_s)

@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from typing import Self
 
 from gpt2run.engine.admission.costs import Costs, Work, work_of
+from gpt2run.engine.prefix_cache import NoPrefixCache
+from gpt2run.engine.residency import Residency
 from gpt2run.engine.scheduler import Scheduler, Step
 from gpt2run.engine.sequence import Sequence, SequenceGroup
+from gpt2run.engine.types import ModelCard
 
 
 class Simulator:
@@ -16,6 +20,15 @@ class Simulator:
         self._costs = costs
         loading = scheduler.residency.loading
         self._loaded_at = costs.load_s(loading) if loading else math.inf
+
+    @classmethod
+    def idle(
+        cls, model: ModelCard, max_batch: int, costs: Costs, kv_bytes: float = math.inf
+    ) -> Self:
+        """Of a server that has loaded this model, and has no work yet."""
+        scheduler = Scheduler(max_batch, Residency(), costs, kv_bytes, NoPrefixCache)
+        scheduler.residency.loaded(model)
+        return cls(scheduler, costs)
 
     def ends(self) -> Iterator[tuple[float, SequenceGroup]]:
         """The time and the group of each sequence's end, in order, if nothing else arrives."""
