@@ -5,10 +5,9 @@ import re
 import pytest
 
 from gpt2run.cloud.manifests.presets import sized_for
-from gpt2run.cloud.plan.sizes import SIZES
+from gpt2run.cloud.plan.sizes import SIZES, bundle_bytes
 from gpt2run.console.wording import size_text, span
 from gpt2run.models import memory
-from gpt2run.models.bundle.layout import weights_bytes
 from tests.cloud.commands import ROOT, invoke, report
 
 PAGES = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("cost", "gpu")}
@@ -38,7 +37,7 @@ def hardware_rows(size):
             ),
         )
 
-    files = [weights_bytes(shape, precision) for precision in ("int8", "float16", "float32")]
+    files = [bundle_bytes(shape, precision) for precision in ("int8", "float16", "float32")]
     return [
         row(
             size,

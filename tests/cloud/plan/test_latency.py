@@ -9,9 +9,11 @@ from gpt2run.cloud.plan.calibrate import read_calibrations
 from gpt2run.cloud.plan.latency import (
     Container,
     Lengths,
+    alone_s,
     bench_arrivals,
     closed_loop,
     full_rate,
+    jittered_p95_s,
     p95_s,
     simulate,
 )
@@ -85,6 +87,25 @@ def test_a_poor_fit_widens_the_range_by_its_error(tmp_path):
     assert fitted.misfit > 0.2
     assert widths() == pytest.approx([each * (1 + fitted.misfit) ** 2 for each in good], rel=0.02)
     assert "The fit misses a level" in output(line)
+
+
+@pytest.mark.parametrize("tail", [1, 1.2, 1.5])
+def test_a_results_tail_is_in_the_p95_of_a_quiet_site(tmp_path, tail):
+    path = write_bench(tmp_path / "b.json")
+    result = json.loads(path.read_text())
+    for point in result["points"]:
+        point["latency_s"]["p95"] *= tail
+    path.write_text(json.dumps(result))
+    [option] = report("plan --load 300/day --only cloud-run-cpu --bench", path)["options"]
+    [fitted] = read_calibrations([path], MARKET, SIZES["124M"])
+    alone = alone_s(fitted.speed, Lengths(16, 100))
+    assert option["p95_s"]["high"] == pytest.approx(tail * alone, rel=0.03)
+
+
+def test_jitter_adds_little_to_a_tail_that_is_long_already():
+    queued = [1 + n / 50 for n in range(100)]
+    assert jittered_p95_s([2.0] * 100, 0.1) == pytest.approx(2 * math.exp(0.1645), rel=1e-3)
+    assert jittered_p95_s(queued, 0) == queued[94] < jittered_p95_s(queued, 0.1) < 1.06 * queued[94]
 
 
 def test_an_open_level_is_replayed_with_the_arrivals_that_bench_sends():

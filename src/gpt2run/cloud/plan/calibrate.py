@@ -1,6 +1,7 @@
 """Fits a step's cost to `gpt2run bench` results, and carries it to what was not measured."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,14 @@ from numpy.typing import NDArray
 from gpt2run.backend.prefill import prefill_chunk
 from gpt2run.cloud.market.market import Market
 from gpt2run.cloud.market.slices import Profile
-from gpt2run.cloud.plan.latency import Container, Lengths, bench_arrivals, closed_loop, percentiles
+from gpt2run.cloud.plan.latency import (
+    Container,
+    Lengths,
+    Run,
+    bench_arrivals,
+    closed_loop,
+    percentiles,
+)
 from gpt2run.cloud.plan.sizes import SIZES
 from gpt2run.cloud.plan.speed import Speed, Speeds, cpu_speeds, gpu_speeds
 from gpt2run.console.wording import excerpt
@@ -27,6 +35,7 @@ Vector = NDArray[np.float64]
 CARRIED = 1.25  # a result that is carried elsewhere is taken to be within this factor
 GOOD_FIT = 0.05  # a fit that misses a level by more widens the speed's range by its error
 FARTHEST = 4  # a request this many times longer than any measured is no longer a measured one
+WIDEST_TAIL = 10  # a p95 of more times the p50 is a stall, not jitter
 # Rows are the fitted factors: bandwidth, compute, and corrections to the prompt, the cache and the
 # request. Columns are the step's five terms and the request. One run of one length cannot tell the
 # corrections from the first two, so each is pulled towards the stated model by its weight.
@@ -203,23 +212,41 @@ def _fit(prior: Speed, batch: int, points: list[tuple[Lengths, Point]]) -> tuple
         if np.abs(move).max() < 0.02:
             break
     speed = speed_at(factors)
-    worst = max(abs(next(_errors(Container(speed, batch, size), p))) for size, p in points)
-    return speed, math.expm1(worst)
+    levels = [(Container(speed, batch, size), point) for size, point in points]
+    worst = max(abs(next(_errors(*level))) for level in levels)
+    jitter = statistics.median(_jitter(*level) for level in levels)
+    return speed._replace(jitter=jitter), math.expm1(worst)
 
 
-def _errors(container: Container, point: Point) -> Iterator[float]:
-    """Replays the start of a level as `bench` sent it, and compares times."""
-    assert point.latency_s
+def _replay(container: Container, point: Point) -> Run:
+    """The start of a level, as `bench` sent it."""
     if clients := point.concurrency:
         clients = min(clients, 2 * container.max_batch)  # any more only wait
         requests = point.sent if point.sent <= 8 * clients else 6 * clients
-        run = closed_loop(container, clients, requests)
-        tokens_per_s = requests * container.lengths.new_tokens / run.seconds
+        return closed_loop(container, clients, requests)
+    return bench_arrivals(container, point.rate or 0, min(point.sent, 10**6), first=150)
+
+
+def _errors(container: Container, point: Point) -> Iterator[float]:
+    """The logarithms of simulated times over measured ones."""
+    assert point.latency_s
+    run = _replay(container, point)
+    if point.concurrency:
+        tokens_per_s = len(run.latencies_s) * container.lengths.new_tokens / run.seconds
         yield math.log(point.tokens_per_s / tokens_per_s)
     else:
-        run = bench_arrivals(container, point.rate or 0, min(point.sent, 10**6), first=150)
         yield math.log(percentiles(run.latencies_s).p50 / point.latency_s.p50)
     # With company, the wait for a first token depends on how the clients happen to fall in step.
     if point.first_token_s and 1e-6 < point.first_token_s.p50 < 1e9 and point.concurrency == 1:
         ratio = percentiles(run.first_tokens_s).p50 / point.first_token_s.p50
         yield _FIRST_TOKEN_WEIGHT * math.log(ratio)
+
+
+def _jitter(container: Container, point: Point) -> float:
+    """From the part of the gap between p50 and p95 that queueing does not explain."""
+    assert point.latency_s
+    measured, simulated = (
+        math.log(min(max(each.p95 / each.p50, 1), WIDEST_TAIL))
+        for each in (point.latency_s, percentiles(_replay(container, point).latencies_s))
+    )
+    return math.sqrt(max(0, measured**2 - simulated**2)) / statistics.NormalDist().inv_cdf(0.95)

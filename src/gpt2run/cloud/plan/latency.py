@@ -5,13 +5,12 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable
+from statistics import NormalDist
 from typing import NamedTuple
 
 from gpt2run.cloud.plan.speed import Speed
 from gpt2run.engine.admission.costs import Costs, StepCost
 from gpt2run.engine.admission.simulator import Simulator
-from gpt2run.engine.residency import Residency
-from gpt2run.engine.scheduler import Scheduler
 from gpt2run.engine.sequence import Sequence, SequenceGroup
 from gpt2run.engine.types import Job, ModelCard
 from gpt2run.loadtest.results import Percentiles
@@ -19,6 +18,7 @@ from gpt2run.loadtest.traffic import poisson, scattered
 
 REQUESTS = 500
 SEED = 1
+_NORMAL_SCORES = [NormalDist().inv_cdf((n + 0.5) / 50) for n in range(50)]
 
 
 class Lengths(NamedTuple):
@@ -49,9 +49,8 @@ def simulate(container: Container, arrivals: Iterable[float], follow_ups: int = 
     speed, max_batch, lengths = container
     model, costs = _costs(container)
     job = Job([[0] * lengths.prompt_tokens], lengths.new_tokens)
-    scheduler = Scheduler(max_batch, Residency(), costs)
-    scheduler.residency.loaded(model)
-    server, due = Simulator(scheduler, costs), deque(arrivals)
+    server = Simulator.idle(model, max_batch, costs)
+    scheduler, due = server.scheduler, deque(arrivals)
     latencies: list[float] = []
     first_tokens: dict[Sequence, float] = {}
     while due or scheduler.has_work:
@@ -91,11 +90,17 @@ def percentiles(values: list[float]) -> Percentiles:
     return found
 
 
+def jittered_p95_s(latencies_s: list[float], jitter: float) -> float:
+    """Each simulated time stands for a log-normal spread of real ones."""
+    factors = [math.exp(jitter * score) for score in _NORMAL_SCORES] if jitter else [1]
+    return percentiles([each * factor for each in latencies_s for factor in factors]).p95
+
+
 @functools.lru_cache(4096)
 def p95_s(container: Container, rate: float) -> float:
     """Under Poisson arrivals. The first answers are left out, since they met an empty server."""
     latencies = open_loop(container, rate, max(REQUESTS, 12 * container.max_batch)).latencies_s
-    return percentiles(latencies[len(latencies) // 10 :]).p95
+    return jittered_p95_s(latencies[len(latencies) // 10 :], container.speed.jitter)
 
 
 @functools.lru_cache(4096)

@@ -12,7 +12,7 @@ from gpt2run.cloud.market.market import Market
 from gpt2run.cloud.market.slices import Profile, profiles_of
 from gpt2run.cloud.plan.calibrate import Calibration
 from gpt2run.cloud.plan.latency import Lengths
-from gpt2run.cloud.plan.sizes import PlannedModel
+from gpt2run.cloud.plan.sizes import PlannedModel, bundle_bytes
 from gpt2run.cloud.plan.speed import Speed, Speeds, cpu_speeds, gpu_speeds
 from gpt2run.console.wording import size_text
 from gpt2run.models.bundle.layout import weights_bytes
@@ -274,10 +274,8 @@ class OfferSearch:
     def _cold_start(
         self, precision: Precision, gpu: bool = False, node: bool = False
     ) -> tuple[float, float]:
-        start, megabytes = (
-            self.market.hardware.start,
-            weights_bytes(self.model.shape, precision) / 1e6,
-        )
+        start = self.market.hardware.start
+        megabytes = bundle_bytes(self.model.shape, precision) / 1e6
         reading = [megabytes / rate for rate in start.weights_mb_per_s]
         parts = [start.process_s, reading, *[start.gpu_compile_s] * gpu, *[start.node_s] * node]
         return sum(map(min, parts)), sum(map(max, parts))

@@ -16,7 +16,9 @@ from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import decode_text
 from gpt2run.host.folders import expand_home
+from gpt2run.models.bundle.layout import weights_bytes
 from gpt2run.models.bundle.reader import BundleManifest, is_bundle, read_manifest
+from gpt2run.models.bundle.screen import screen_bytes
 from gpt2run.models.filenames import MANIFEST, NANOGPT_FILE, WEIGHT_FILES, step_of
 from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.config import read_shape
@@ -62,6 +64,11 @@ class PlannedModel:
     def precision(self, gpu: bool) -> Precision:
         """What the server would choose."""
         return choose_precision("auto", gpu, self.stored, self.kl)
+
+
+def bundle_bytes(shape: Shape, precision: Precision) -> int:
+    """What a cold start reads or downloads."""
+    return weights_bytes(shape, precision) + screen_bytes(shape) * (precision == "int8")
 
 
 def _size_called(source: str) -> str | None:

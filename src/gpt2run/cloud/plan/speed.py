@@ -14,15 +14,16 @@ Basis = Literal["measured", "estimated"]
 
 
 class Speed(NamedTuple):
-    """Seconds for each of `engine.costs.Work`'s terms, and for taking in a request."""
-
-    each_s: tuple[float, ...]
-    request_s: float
+    each_s: tuple[float, ...]  # for each term of `engine.admission.costs.Work`
+    request_s: float  # for taking in a request
     prefill_chunk: int
+    # Equal requests take unequal times, since the machine's speed wavers and speculation helps some
+    # texts more than others. This is the standard deviation of the logarithm of their times.
+    jitter: float = 0
 
     def slowed(self, factor: float) -> "Speed":
         each_s = tuple(each * factor for each in self.each_s)
-        return Speed(each_s, self.request_s * factor, self.prefill_chunk)
+        return self._replace(each_s=each_s, request_s=self.request_s * factor)
 
 
 class Speeds(NamedTuple):
