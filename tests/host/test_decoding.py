@@ -21,6 +21,11 @@ def test_odd_utf8_is_never_taken_for_something_else(text):
     assert decode_text(text.encode()) == text
 
 
+@pytest.mark.parametrize("text", ["£5", "“x”", "½ cup\n", "plain\n" * 100_000 + "café"], ids=len)
+def test_windows_1252_need_not_look_like_prose(text):
+    assert decode_text(text.encode("cp1252")) == text
+
+
 @pytest.mark.parametrize(
     "data", [TEXT.encode() + b"\xe9", b"\x89PNG\0\0", "abc".encode("utf-16-le")]
 )

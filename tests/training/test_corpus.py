@@ -115,6 +115,28 @@ def test_one_stray_byte_never_garbles_the_rest(plain_lines, tmp_path):
         read_corpus(tmp_path / "a.txt")
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Паром опять опаздывает.", "cp1251"),
+        ("渡船又晚点了。", "gbk"),
+        ("Το πλοίο άργησε.", "cp1253"),
+    ],
+)
+def test_another_alphabets_code_page_is_not_trained_on(text, encoding, tmp_path):
+    (tmp_path / "a.csv").write_bytes(f"text\n{text}\n".encode(encoding))
+    with pytest.raises(UserError, match=r"a\.csv.*save it as UTF-8"):
+        read_corpus(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "text", ["Hääyöaie päättää.", "A ação é créée.", "«Þú þýðir»", "¡¡¡Sí!!! ·····"]
+)
+def test_many_accents_are_not_taken_for_garbling(text, tmp_path):
+    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
+    assert read_corpus(tmp_path / "a.txt").texts == [text]
+
+
 def test_a_long_cell_is_read(tmp_path):
     (tmp_path / "a.csv").write_text(f'text\n"{"ferry " * 24_000}"\n')
     assert list(map(len, read_corpus(tmp_path / "a.csv").texts)) == [144_000]

@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 START_OF_TEXT = "<|startoftext|>"
 _TABLES = (".csv", ".tsv", ".csv.txt")
 _LITTER = ("thumbs.db", "desktop.ini")
-_GARBLED = re.compile("â€.|ðŸ..|[ÃÂ][\xa0-\xbf]")  # as in Itâ€™s and cafÃ©
+# As in Itâ€™s and cafÃ©, and in Ïðèâåò, which is how another alphabet's code page reads.
+_GARBLED = re.compile("â€.|ðŸ..|[À-ÿ][¡-ÿ]{3,}|[ÃÂ][\xa0-\xbf]")
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,8 @@ def _require_legible(path: Path, text: str) -> None:
         line = text.count("\n", 0, text.index(garbled[0])) + 1
         raise UserError(
             f"{path}: its accents and quotes read as {excerpt(garbled[0])}, first on line {line}. "
-            "A stray byte or a wrong conversion causes that; mend it, and save it as UTF-8 text."
+            "A stray byte, another encoding or a wrong conversion causes that; mend it, and save "
+            "it as UTF-8 text."
         )
 
 
