@@ -1,13 +1,17 @@
 """Downloads a model from the Hugging Face hub into its usual cache."""
 
+import glob
 import logging
 import re
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES, AITEXTGEN_FILES, NANOGPT_FILE
+from gpt2run.models.rule_files import TEMPLATE_NAMES, banned_file_name
+from gpt2run.text.filenames import CORPUS_FILE
 
 STOCK_MODEL = "openai-community/gpt2"
 # The names that gpt-2-simple's users know the stock models by.
@@ -22,7 +26,7 @@ _STOCK_SIZES = {
 _TOKENIZER = ["tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json"]
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "added_tokens.json", "special_tokens_map.json"),
-    "chat_template.jinja",
+    *("chat_template.jinja", *TEMPLATE_NAMES, CORPUS_FILE),
     *(*_TOKENIZER, *AITEXTGEN_FILES, ADAPTER_CONFIG, *ADAPTER_FILES),
 ]
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", NANOGPT_FILE)
@@ -35,22 +39,41 @@ def looks_like_hub_name(source: str) -> bool:
 
 def download_model(name: str) -> Path:
     """Fetches one copy of the weights, though a repository often holds several formats."""
+    repository = _STOCK_SIZES.get(name, name)
     for pattern in _WEIGHTS:
         folder = _download(
-            _STOCK_SIZES.get(name, name),
+            repository,
             [*_SMALL_FILES, pattern],
             f"there is no file or folder {name}, and the hub did not give a model of that name",
         )
         if any(folder.glob(pattern)):
-            return folder
-    if (folder / ADAPTER_CONFIG).exists():
-        return folder
-    raise UserError(f"{name} on the hub has no model.safetensors, pytorch_model.bin or adapter")
+            break
+    if not any(folder.glob(pattern)) and not (folder / ADAPTER_CONFIG).exists():
+        raise UserError(f"{name} on the hub has no model.safetensors, pytorch_model.bin or adapter")
+    _download_banned_words(repository.partition("@")[0], folder)
+    return folder
 
 
 def download_stock_tokenizer() -> Path:
     failure = "cannot download GPT-2's tokenizer; put encoder.json and vocab.bpe beside the weights"
     return _download(STOCK_MODEL, _TOKENIZER, failure)
+
+
+def _download_banned_words(repository: str, snapshot: Path) -> None:
+    """The file that the template names. A stranger's template may name none on this machine."""
+    template = next(filter(Path.exists, (snapshot / name for name in TEMPLATE_NAMES)), None)
+    if not template or not (name := banned_file_name(template.read_bytes())):
+        return
+    path = PurePosixPath(name)
+    inside = not name.startswith(("/", "~")) and ".." not in path.parts
+    if inside and not (snapshot / path).is_file():
+        commit, failure = snapshot.name, f"cannot download {excerpt(name)} from {repository}"
+        _download(f"{repository}@{commit}", [glob.escape(str(path))], failure)
+    if not (inside and (snapshot / path).is_file()):
+        raise UserError(
+            f"the template of {repository} names {excerpt(name)}, which is not in that "
+            "repository; upload that file beside the template, and give only its name"
+        )
 
 
 def _bound_waiting(request: Any) -> None:
