@@ -4,6 +4,7 @@ The proxy pages listings, honours generations, records downloads and injects fau
 """
 
 import json
+import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
@@ -12,6 +13,8 @@ import requests
 
 BUCKET = "models"
 PAGE = 3
+# An object that every test's bucket starts with, and its contents.
+ARCHIVE, DATA = f"gs://{BUCKET}/run1.tar", random.Random(0).randbytes(250_000)
 
 
 class Storage:

@@ -1,0 +1,22 @@
+"""The models in a gs:// folder."""
+
+from gpt2run.models.sources import gcs
+from gpt2run.models.sources.resolve import models_in
+
+
+def test_folders_are_listed_across_pages(storage):
+    wanted = [f"m{number}" for number in range(8)]
+    for name in [*wanted, ".hidden"]:
+        storage.put(f"all/{name}/deep/weights.bin")
+    storage.put("all/README.md")
+    assert gcs.list_folders("gs://models/all") == gcs.list_folders("gs://models/all/") == wanted
+
+
+def test_a_buckets_archives_are_models_and_its_placeholders_are_not(storage, caplog):
+    for name in ("cards/model.safetensors", "poems.tar", "Logs/", "Notes/a.txt"):
+        storage.put(f"mixed/{name}")
+    assert models_in("gs://models/mixed") == {
+        "cards": "gs://models/mixed/cards/",
+        "poems": "gs://models/mixed/poems.tar",
+    }
+    assert "skipping gs://models/mixed/Logs/" in caplog.text
