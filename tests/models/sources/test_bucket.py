@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from gpt2run.errors import UserError
-from gpt2run.models.sources import bucket, gcs
+from gpt2run.models.sources import bucket
+from gpt2run.models.sources.gcs_listing import list_entries
 from tests.support.cloud_storage import ARCHIVE, DATA
 
 
@@ -82,7 +83,7 @@ def test_without_credentials_a_public_bucket_works(storage, download, monkeypatc
     assert download(ARCHIVE).read_bytes() == DATA
     storage.refuse_with = 401
     with pytest.raises(UserError, match="gcloud auth application-default login"):
-        gcs.list_folders("gs://models")
+        list_entries("gs://models")
 
 
 def test_a_huge_listing_is_refused(storage, failure, monkeypatch):

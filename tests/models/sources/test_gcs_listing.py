@@ -1,6 +1,6 @@
 """The models in a gs:// folder."""
 
-from gpt2run.models.sources import gcs
+from gpt2run.models.sources.gcs_listing import list_entries
 from gpt2run.models.sources.resolve import models_in
 
 
@@ -9,7 +9,10 @@ def test_folders_are_listed_across_pages(storage):
     for name in [*wanted, ".hidden"]:
         storage.put(f"all/{name}/deep/weights.bin")
     storage.put("all/README.md")
-    assert gcs.list_folders("gs://models/all") == gcs.list_folders("gs://models/all/") == wanted
+    for url in ("gs://models/all", "gs://models/all/"):
+        folders, files = list_entries(url)
+        assert list(folders.items()) == [(name, ["deep/weights.bin"]) for name in wanted]
+        assert files == ["README.md"]
 
 
 def test_a_buckets_archives_are_models_and_its_placeholders_are_not(storage, caplog):

@@ -15,6 +15,7 @@ from gpt2run.console.progress import progress
 from gpt2run.console.wording import excerpt, size_text
 from gpt2run.errors import UserError
 from gpt2run.models.bundle import reader
+from gpt2run.models.filenames import is_litter
 
 SCHEME = "gs://"
 PIECE_BYTES = 8 * 2**20  # each stream holds one in memory
@@ -48,6 +49,11 @@ class Object:
 
 def as_folder(name: str) -> str:
     return name if not name or name.endswith("/") else f"{name}/"
+
+
+def is_visible(path: str) -> bool:
+    """No part of it is empty, hidden or impossible on a disk."""
+    return "\0" not in path and all(part and not is_litter(part) for part in path.split("/"))
 
 
 class Bucket:

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,13 +19,12 @@ from gpt2run.models.filenames import (
     TOKEN_FILES,
     WEIGHT_FILES,
     is_archive,
-    is_litter,
     marks_a_model,
     step_of,
 )
 from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step
 from gpt2run.models.rule_files import TEMPLATE_NAMES, banned_file_name
-from gpt2run.models.sources.bucket import STREAMS, Bucket, Object, as_folder
+from gpt2run.models.sources.bucket import Bucket, Object, as_folder, is_visible
 from gpt2run.models.sources.search import only_model
 from gpt2run.text.filenames import CORPUS_FILE
 
@@ -52,7 +50,7 @@ def download(url: str, folder: Path, check_room: Callable[[int], None]) -> Path:
     check_room(sum(each.size for each in objects + above))
     # The model keeps its folder's name, which /ready reports. No other part of a name is a path.
     own_name = objects[0].folder[:-1].rpartition("/")[2]
-    inner = own_name if _is_visible(own_name) else bucket.name
+    inner = own_name if is_visible(own_name) else bucket.name
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         stage = Path(tempfile.mkdtemp(prefix=".download-", dir=folder.parent))
@@ -71,37 +69,6 @@ def download(url: str, folder: Path, check_room: Callable[[int], None]) -> Path:
     return folder / inner / f"{step}.index" if step else folder / inner
 
 
-def list_folders(url: str) -> list[str]:
-    """The names of the folders directly under `url`, sorted."""
-    bucket, name = Bucket.at(url)
-    prefix = as_folder(name)
-    names = (each.removeprefix(prefix)[:-1] for each in bucket.listing(prefix, "/")[1])
-    return sorted(filter(_is_visible, names))
-
-
-def list_files(url: str) -> list[str]:
-    """The names of the objects directly under `url`, sorted."""
-    bucket, name = Bucket.at(url)
-    names = (each.file for each in bucket.listing(as_folder(name), "/")[0])
-    return sorted(filter(_is_visible, names))
-
-
-def list_contents(url: str, folders: list[str]) -> dict[str, list[str] | None]:
-    """The paths below each of these folders of `url`. None if one cannot be listed."""
-    bucket, name = Bucket.at(url)
-
-    def paths(folder: str) -> list[str] | None:
-        prefix = f"{as_folder(name)}{folder}/"
-        try:
-            below = [each.name.removeprefix(prefix) for each in bucket.listing(prefix)[0]]
-        except UserError:
-            return None
-        return [path for path in below if all(map(_is_visible, path.split("/")))]
-
-    with ThreadPoolExecutor(STREAMS) as pool:
-        return dict(zip(folders, pool.map(paths, folders), strict=True))
-
-
 def _choose(bucket: Bucket, name: str, url: str) -> tuple[list[Object], str | None]:
     """The objects to fetch, all in one folder, and the step if the URL names one."""
     if named := bucket.find(name):
@@ -114,14 +81,14 @@ def _choose(bucket: Bucket, name: str, url: str) -> tuple[list[Object], str | No
     elif not (named := bucket.find(f"{name}.index")):
         raise UserError(f"there is no object or folder {url}; check it with: gcloud storage ls")
     step = step_of(named.file)
-    beside = [each for each in bucket.listing(named.folder, "/")[0] if _is_visible(each.file)]
+    beside = [each for each in bucket.listing(named.folder, "/")[0] if is_visible(each.file)]
     return _needed(bucket, beside, step), step
 
 
 def _only_model(objects: list[Object], prefix: str, url: str) -> list[Object]:
     """The objects of the model's own folder, or its archive."""
     named = {each.name.removeprefix(prefix): each for each in objects}
-    visible = {name: each for name, each in named.items() if all(map(_is_visible, name.split("/")))}
+    visible = {name: each for name, each in named.items() if is_visible(name)}
     found = only_model(url, visible)
     if found in visible and is_archive(visible[found].file):
         return [visible[found]]
@@ -189,7 +156,3 @@ def _likely_steps(bucket: Bucket, files: dict[str, Object]) -> list[str]:
             pointed = pointed_step(decode_text(bucket.read(pointer, 0, min(pointer.size, 2**16))))
     steps = by_preference(sizes or filter(None, map(step_of, files)), pointed)
     return [steps[0], max(steps, key=lambda step: sizes[step])]
-
-
-def _is_visible(part: str) -> bool:
-    return bool(part) and not is_litter(part) and "\0" not in part

@@ -101,9 +101,9 @@ def _disk_entries(place: str) -> _Entries:
 
 
 def _bucket_entries(place: str) -> _Entries:
-    from gpt2run.models.sources import gcs
+    from gpt2run.models.sources import gcs_listing
 
-    return gcs.list_contents(place, gcs.list_folders(place)), gcs.list_files(place)
+    return gcs_listing.list_entries(place)
 
 
 def find_local(source: str) -> Path | None:
