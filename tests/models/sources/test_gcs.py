@@ -46,7 +46,7 @@ def step(number):
             [*step(20), "model-100.meta", "model-200.index", "events.out.tfevents.1", "counter"],
         ),
         (
-            ["model.safetensors", "config.json", "merges.txt"],
+            ["model.safetensors", "config.json", "merges.txt", "chat_template.jinja"],
             ["pytorch_model.bin", "optimizer.pt", "checkpoint-5/model.safetensors", "._a.json"],
         ),
         (["pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"], ["train.txt"]),

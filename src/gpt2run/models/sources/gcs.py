@@ -28,9 +28,9 @@ from gpt2run.models.sources.bucket import Bucket, Object, as_folder, is_visible
 from gpt2run.models.sources.search import only_model
 from gpt2run.text.filenames import CORPUS_FILE
 
-# Sizes, tokenizers and pointers. Anything larger with such a name is training data.
+# Sizes, tokenizers, chat templates and pointers. Anything larger with such a name is training data.
 MOST_SIDE_FILE_BYTES = 32 * 2**20
-_SIDE_FILE = re.compile(r"checkpoint|.*\.(json|bpe)|.*merges\.txt", re.DOTALL)
+_SIDE_FILE = re.compile(r"checkpoint|.*\.(json|bpe|jinja)|.*merges\.txt", re.DOTALL)
 
 
 def download(url: str, folder: Path, check_room: Callable[[int], None]) -> Path:
