@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from gpt2run.console.wording import excerpt
 UNIT = re.compile(r"[^\W_]+|\S")
 _ENTRY_UNIT = re.compile(r"(?:[^\W_]|\*)+|\S")
 MOST_UNITS = 16
+_CURLY_APOSTROPHE = "\u2019"
 
 
 class BanList:
@@ -18,14 +20,16 @@ class BanList:
         self.longest = 0  # in units
         self._by_last: defaultdict[str, list[list[str]]] = defaultdict(list)
         for entry in filter(str.strip, entries):
-            units = [unit.casefold() for unit in _ENTRY_UNIT.findall(entry)]
+            units = _ENTRY_UNIT.findall(entry)
             if len(units) > MOST_UNITS or not "".join(units).strip("*"):
                 raise ValueError(
                     f"a banned phrase has 1 to {MOST_UNITS} words and signs, and not only *; "
                     f"got {excerpt(entry)}"
                 )
-            self.longest = max(self.longest, len(units))
-            self._by_last[units[-1]].append(units)
+            for spelling in _spellings(entry):
+                units = [unit.casefold() for unit in _ENTRY_UNIT.findall(spelling)]
+                self.longest = max(self.longest, len(units))
+                self._by_last[units[-1]].append(units)
         # Each last word with a `*`, after the longest part that a word must hold to match it.
         self._wild = [(max(u.split("*"), key=len), u) for u in self._by_last if "*" in u]
 
@@ -55,6 +59,12 @@ class BanList:
 @functools.lru_cache(16)
 def ban_list(entries: tuple[str, ...]) -> BanList:
     return BanList(entries)
+
+
+def _spellings(entry: str) -> set[str]:
+    """Editors curl apostrophes and store accents apart from their letters, and models need not."""
+    straight = unicodedata.normalize("NFC", entry).replace(_CURLY_APOSTROPHE, "'")
+    return {entry, straight, straight.replace("'", _CURLY_APOSTROPHE)}
 
 
 def _matches(pattern: str, unit: str) -> bool:
