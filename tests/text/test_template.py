@@ -25,6 +25,11 @@ def test_defaults_and_allowed_values_are_spelt_as_in_the_file():
     )
 
 
+def test_an_exact_spelling_wins_and_a_default_takes_the_allowed_one():
+    rule = Rule(default="land", allowed=["IMP", "Imp", "Land"])
+    assert [rule.accept("type", value) for value in ("Imp", "IMP", "")] == ["Imp", "IMP", "Land"]
+
+
 @pytest.mark.parametrize(
     ("example", "values", "message"),
     [

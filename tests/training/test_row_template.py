@@ -101,3 +101,10 @@ def test_held_out_rows_are_never_trained_on(table, tokenizer):
 def test_a_wrong_format_is_explained(form, message, table):
     with pytest.raises(UserError, match=message):
         read_corpus(table, format=form)
+
+
+def test_a_value_typed_in_another_case_is_no_further_choice(table, tokenizer):
+    table.write_bytes(table.read_bytes().replace(b"Ice", b"ICE", 1))
+    _, template, _ = written(table, "{style}: {text}", tokenizer)
+    assert template.fields["style"].allowed == ["Fire (hot)", "Ice"]
+    assert template.fill({"style": "Ice"}).opening == "Ice:"

@@ -71,23 +71,27 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         if not value.strip() and (self.required or self.allowed or not value):
             if self.required:
                 raise FieldError(name, "is required")
-            return self.default
+            return self._spelling(self.default) or self.default
         if self.max_length and len(value) > self.max_length:
             raise FieldError(
                 name, f"may have at most {self.max_length} characters; got {len(value)}"
             )
-        folded = _fold(value)
-        if folded in map(_fold, self.refused):
+        if _fold(value) in map(_fold, self.refused):
             raise FieldError(name, f"may not be {excerpt(value)}")
         for part in self.refused_within:
             if part.casefold() in value.casefold():
                 raise FieldError(name, f"may not contain {excerpt(part)}")
-        for choice in self.allowed:
-            if _fold(choice) == folded:
-                return choice  # spelt as the model saw it in training
-        if self.allowed:
+        if not self.allowed:
+            return value
+        if (choice := self._spelling(value)) is None:
             raise FieldError(name, f"must be one of {self.allowed[:20]}; got {excerpt(value)}")
-        return value
+        return choice
+
+    def _spelling(self, value: str) -> str | None:
+        """That of the allowed value, which the model saw in training."""
+        if value in self.allowed:
+            return value
+        return next((each for each in self.allowed if _fold(each) == _fold(value)), None)
 
 
 class Bounds(Struct, frozen=True, forbid_unknown_fields=True):

@@ -78,8 +78,11 @@ def _field_table(name: str, columns: Mapping[str, str], choices: list[str]) -> l
 
 
 def _choices(values: Sequence[str]) -> list[str]:
-    """A column's values with the commonest first, if it has few."""
-    counts = Counter(values)
+    """A column's values with the commonest first, if it has few. Each has its usual letter case."""
+    usual: dict[str, str] = {}
+    for value, _ in Counter(values).most_common():
+        usual.setdefault(value.casefold(), value)
+    counts = Counter(usual[value.casefold()] for value in values)
     few = len(counts) <= min(MOST_CHOICES, len(values) // ROWS_FOR_A_CHOICE)
     return [value for value, _ in counts.most_common()] if few and all(counts) else []
 
