@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from gpt2run.errors import UserError
 from gpt2run.text.chat import Chat, latest_turns
-from gpt2run.text.template import parse_template
+from gpt2run.text.template import bundled_template
 
 FORMATS = [
     Chat(),
@@ -55,4 +55,4 @@ def test_the_latest_turns_that_fit_are_kept(turns, room):
 )
 def test_a_format_that_cannot_work_is_refused(table, problem):
     with pytest.raises(UserError, match=problem):
-        parse_template("t", lambda _: f"[chat]\n{table}".encode(), "t")
+        bundled_template({"template.toml": f"[chat]\n{table}".encode()}, "t")

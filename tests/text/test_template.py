@@ -102,3 +102,19 @@ def test_no_template_in_a_folder_is_dropped(names, message, tmp_path):
         (tmp_path / name).write_text("length = 9")
     with pytest.raises(UserError, match=message):
         template_files(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"PK\3\4\0\0", "rude.txt: expected a word on each line, found binary data"),
+        (b"# None yet\n", "rude.txt holds no words"),
+        (None, "No such file or directory: .*rude.txt"),
+    ],
+)
+def test_a_fault_in_the_banned_words_names_their_file(data, message, tmp_path):
+    (tmp_path / "t.toml").write_text('banned = "rude.txt"')
+    if data:
+        (tmp_path / "rude.txt").write_bytes(data)
+    with pytest.raises(UserError, match=f"t.toml.*{message}"):
+        read_template(tmp_path / "t.toml")

@@ -59,6 +59,12 @@ def test_a_file_without_text_is_named(name, content, tmp_path):
         read_corpus(tmp_path / name)
 
 
+def test_an_empty_table_is_not_said_to_lack_a_column(tmp_path):
+    (tmp_path / "a.csv").touch()
+    with pytest.raises(UserError, match=r"a\.csv holds no text"):
+        read_corpus(tmp_path / "a.csv", format="{name}: {use}")
+
+
 def test_a_csv_of_several_columns_is_not_guessed_at(tmp_path):
     (tmp_path / "a.csv").write_text("id,text\n1,a\n")
     with pytest.raises(UserError, match=r"\['id', 'text'\].*--column"):

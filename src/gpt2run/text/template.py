@@ -222,40 +222,41 @@ def _is_misnamed_template(file: Path) -> bool:
 
 
 def read_template(path: Path) -> Template:
-    return parse_template(path.name, lambda name: (path.parent / name).read_bytes(), path)
+    return bundled_template(files_of_template(path), path.name)
 
 
 def files_of_template(path: Path) -> dict[str, bytes]:
     """A valid template as it travels in a bundle: as TEMPLATE_FILE, with the file that it names."""
     files: dict[str, bytes] = {}
 
-    def read(name: str) -> bytes:
-        data = files[TEMPLATE_FILE if not files else BANNED_FILE] = (
-            path.parent / name
-        ).read_bytes()
-        return data
+    def read(file: Path, bundled_as: str) -> bytes:
+        try:
+            files[bundled_as] = file.read_bytes()
+        except OSError as error:
+            raise UserError(f"cannot read the template {path}: {error.strerror}: {file}") from None
+        return files[bundled_as]
 
-    parse_template(path.name, read, path)
+    def read_banned(name: str) -> bytes:
+        return read(path.parent / os.path.expanduser(name), BANNED_FILE)
+
+    _parse(read(path, TEMPLATE_FILE), read_banned, str(path))
     return files
 
 
 def bundled_template(files: Mapping[str, bytes], model: str) -> Template:
     """The other way round."""
-    names = iter((TEMPLATE_FILE, BANNED_FILE))
-    return parse_template("", lambda _: files.get(next(names), b""), f"of {model}")
+    return _parse(
+        files.get(TEMPLATE_FILE, b""), lambda _: files.get(BANNED_FILE, b""), f"of {model}"
+    )
 
 
-def parse_template(file_name: str, read: Callable[[str], bytes], path: object) -> Template:
-    """`read` is asked for the template, and then for any file that it names."""
+def _parse(data: bytes, read_banned: Callable[[str], bytes], place: str) -> Template:
     try:
-        text = decode_text(read(file_name))
-        if not (values := tomllib.loads(text)):  # which would serve the model without its rules
+        values = tomllib.loads(decode_text(data))
+        if not values:  # which would serve the model without its rules
             raise ValueError("it is empty")
-        if isinstance(banned := values.get("banned"), str):
-            lines = map(str.strip, decode_text(read(os.path.expanduser(banned))).splitlines())
-            values["banned"] = [line for line in lines if line and not line.startswith("# ")]
-            if not values["banned"]:
-                raise ValueError(f"{banned} holds no words")
+        if isinstance(name := values.get("banned"), str):
+            values["banned"] = _banned_words(read_banned(name), name)
         _require_known(values.get("page"), Page, " in [page]")
         _require_known(values.get("chat"), Chat, " in [chat]")
         _require_known(values, Template, "")
@@ -263,16 +264,22 @@ def parse_template(file_name: str, read: Callable[[str], bytes], path: object) -
         for name, rule in rules.items() if isinstance(rules, dict) else ():
             _require_known(rule, Rule, f" in [fields.{name}]")
         return msgspec.convert(values, Template)
-    except OSError as error:
-        raise UserError(
-            f"cannot read the template {path}: {error.strerror}: {error.filename}"
-        ) from None
     except NotText as error:
-        raise UserError(f"the template {path}: expected TOML, found {error}") from None
+        raise UserError(f"the template {place}: expected TOML, found {error}") from None
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"the template {path} is not TOML: {error}") from None
+        raise UserError(f"the template {place} is not TOML: {error}") from None
     except (ValueError, msgspec.ValidationError) as error:
-        raise UserError(f"the template {path}: {str(error).replace('`$.', '`')}") from None
+        raise UserError(f"the template {place}: {str(error).replace('`$.', '`')}") from None
+
+
+def _banned_words(data: bytes, file_name: str) -> list[str]:
+    try:
+        lines = map(str.strip, decode_text(data).splitlines())
+    except NotText as error:
+        raise ValueError(f"{file_name}: expected a word on each line, found {error}") from None
+    if not (words := [line for line in lines if line and not line.startswith("# ")]):
+        raise ValueError(f"{file_name} holds no words")
+    return words
 
 
 def _require_known(table: object, kind: type[Struct], where: str) -> None:

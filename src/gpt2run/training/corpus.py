@@ -105,6 +105,8 @@ def _read_formatted(path: Path, form: RowFormat) -> Corpus:
         if not _is_table(file):
             raise UserError(f"--format is for files whose names end in .csv or .tsv; got {file}")
         table = read_table(file, _read_text(file), list(form.columns.values()))
+        if not table.rows and not any(table.names):
+            continue
         known = {name.casefold() for name in table.names}
         for column in form.columns.values():
             if column.strip().casefold() not in known:
