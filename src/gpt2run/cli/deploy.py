@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from gpt2run.cli.options import options_from, settings_from
+from gpt2run.cloud.manifests.service import SERVICE_NAME
 from gpt2run.console.wording import counted, excerpt, printable
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
@@ -44,7 +45,7 @@ class _Pattern(click.ParamType):  # type: ignore[type-arg]
     "--service",
     default="gpt2run",
     show_default=True,
-    type=_Pattern("name", r"[a-z]([a-z0-9-]{0,47}[a-z0-9])?", "lower-case letters, digits and -"),
+    type=_Pattern("name", SERVICE_NAME, "lower-case letters, digits and -"),
     help="The service to make or update.",
 )
 @click.option(

@@ -9,9 +9,13 @@ from typing import Any
 from gpt2run.errors import UserError
 
 
+def can_plot() -> bool:
+    return bool(importlib.util.find_spec("matplotlib"))
+
+
 def require_plotting(path: Path) -> None:
     """Call this before the work that is to be plotted."""
-    if not importlib.util.find_spec("matplotlib"):
+    if not can_plot():
         raise UserError("plots need matplotlib: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"a plot's name must end in .png, .svg or .pdf; got {path}")

@@ -10,6 +10,7 @@ from gpt2run.errors import UserError
 from gpt2run.host.tensorflow_import import tf
 from gpt2run.models.filenames import VOCABULARY
 from gpt2run.models.formats.stored import Checkpoint
+from gpt2run.models.shape import Shape
 from gpt2run.text.vocabulary import END_OF_TEXT, Vocabulary
 
 
@@ -40,11 +41,15 @@ def as_run(checkpoint: Checkpoint) -> Checkpoint:
     return dataclasses.replace(checkpoint, vocabulary=vocabulary)
 
 
+def hparams(shape: Shape) -> dict[str, int]:
+    return {n: getattr(shape, n) for n in ("n_vocab", "n_ctx", "n_embd", "n_head", "n_layer")}
+
+
 def write_description(checkpoint: Checkpoint, folder: Path) -> None:
     """The sizes and the tokenizer."""
     shape, vocabulary = checkpoint.shape, checkpoint.vocabulary
     folder.mkdir(parents=True, exist_ok=True)
-    sizes = {n: getattr(shape, n) for n in ("n_vocab", "n_ctx", "n_embd", "n_head", "n_layer")}
+    sizes = hparams(shape)
     if vocabulary.tokens[shape.end_id] != END_OF_TEXT:
         sizes["eos_token_id"] = shape.end_id
     (folder / "hparams.json").write_text(json.dumps(sizes))

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gpt2run.console.plots import can_plot
 from gpt2run.console.progress import progress
 from gpt2run.console.wording import counted
 from gpt2run.errors import UserError
@@ -29,24 +30,24 @@ from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.reading import read_model
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import resolve
-from gpt2run.text.filenames import CORPUS_FILE
+from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
 from gpt2run.text.template import Template
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training import base, held_out
 from gpt2run.training.corpus import START_OF_TEXT, Corpus
-from gpt2run.training.history import Best, History, can_plot, read_history
+from gpt2run.training.history import HISTORY_FILE, PLOT_FILE, Best, History, read_history
 from gpt2run.training.interruptions import save_on_signals, writing_to
 from gpt2run.training.monitor import Course, Monitor
 from gpt2run.training.probe import Probe
-from gpt2run.training.row_template import template_text
-from gpt2run.training.run_files import write_rules
+from gpt2run.training.row_template import braced, template_text
+from gpt2run.training.run_files import OLD_TEMPLATE_FILE, write_rules
 
 log = logging.getLogger(__name__)
 
 FEWEST_TOKENS = 16
 _BEFORE_THE_FIRST_SAVE = (
     *("hparams.json", "encoder.json", "vocab.bpe", VOCABULARY, "events.", "."),
-    *("template.toml", "template.old", CORPUS_FILE, "training.json", "training.png"),
+    *(TEMPLATE_FILE, OLD_TEMPLATE_FILE, CORPUS_FILE, HISTORY_FILE, PLOT_FILE),
 )
 
 
@@ -180,8 +181,7 @@ def _sampled_as(rules: str | None, corpus: Corpus, opening: str) -> Template:
         return msgspec.convert(tomllib.loads(rules), Template)
     if corpus.is_rows:
         return Template(prompt=START_OF_TEXT)
-    literal = opening.replace("{", "{{").replace("}", "}}")
-    return Template(prompt=literal, reply=literal)
+    return Template(prompt=braced(opening), reply=braced(opening))
 
 
 def _train(

@@ -1,12 +1,11 @@
 """What each save of a run measured. It is kept in the run, as JSON and as a plot."""
 
-import importlib.util
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from gpt2run.console.plots import figure
+from gpt2run.console.plots import can_plot, figure
 from gpt2run.errors import UserError
 
 HISTORY_FILE, PLOT_FILE = "training.json", "training.png"
@@ -59,10 +58,6 @@ class History(Struct):
                 axes.axvline(self.best.step, color="grey", linestyle=":", label="best step")
             axes.set(xlabel="Step", ylabel="Loss (nats a token)")
             axes.legend()
-
-
-def can_plot() -> bool:
-    return bool(importlib.util.find_spec("matplotlib"))
 
 
 def read_history(run: Path) -> History | None:

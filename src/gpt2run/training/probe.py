@@ -5,6 +5,7 @@ from typing import Any
 
 from gpt2run.host.tensorflow_import import tf
 from gpt2run.models.shape import Shape
+from gpt2run.training.base import hparams
 
 TEMPERATURE, TOP_P = 0.8, 0.95
 
@@ -16,8 +17,7 @@ class Probe:
         from gpt_2_simple.src import model
 
         self._session, self._hparams = session, model.default_hparams()
-        sizes = ("n_vocab", "n_ctx", "n_embd", "n_head", "n_layer")
-        self._hparams.override_from_dict({name: getattr(shape, name) for name in sizes})
+        self._hparams.override_from_dict(hparams(shape))
         self._samplers: dict[tuple[tuple[int, ...], int, int], Any] = {}
 
     def loss(self, ids: list[int], window: int) -> float:

@@ -33,8 +33,8 @@ def template_text(corpus: Corpus, form: RowFormat, tokenizer: Tokenizer, n_ctx: 
     # A token begins with its space, so the model has to write the spaces that end the prompt.
     before = form.literals[n_asked]
     opening = "".join(
-        f"{_braced(form.literals[at])}{{{name}}}" for at, name in enumerate(asked)
-    ) + _braced(before.rstrip())
+        f"{braced(form.literals[at])}{{{name}}}" for at, name in enumerate(asked)
+    ) + braced(before.rstrip())
     pattern = _escaped(before[len(before.rstrip()) :])
     for name, after in zip(written, form.literals[n_asked + 1 :], strict=True):
         group = "|".join(map(_escaped, choices.get(name, ()))) or _any_like(values[name], after)
@@ -108,7 +108,8 @@ def _escaped(text: str) -> str:
     return marked.replace("\n", r"\n").replace("\t", r"\t")
 
 
-def _braced(text: str) -> str:
+def braced(text: str) -> str:
+    """With its braces doubled, so that a template takes none of it for a field."""
     return text.replace("{", "{{").replace("}", "}}")
 
 

@@ -1,4 +1,4 @@
-"""gpt2run.deployment writes the committed files, and valid ones for any other service."""
+"""The presets give the committed files, and valid ones for any other service."""
 
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from tests.support.models import tiny_shape
 
 SIZES = {"124M": (768, 12, 12), "355M": (1024, 16, 24), "774M": (1280, 20, 36)}
 SIZES["1558M"] = (1600, 25, 48)
+CPU_355M = replace(presets.CPU_124M, memory_gib=2)
 
 
 def shape(size):
@@ -37,7 +38,7 @@ def test_the_committed_node_pools_are_what_make_manifests_writes():
 
 def test_builds_choose_the_documented_sizes():
     assert presets.sized_for([(shape("124M"), "int8")]) == presets.CPU_124M
-    assert presets.sized_for([(shape("355M"), "int8")]) == presets.CPU_355M
+    assert presets.sized_for([(shape("355M"), "int8")]) == CPU_355M
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -54,7 +55,7 @@ def test_a_service_without_a_gpu_or_on_spot_nodes_is_valid_on_knative(test_data)
         assert validators.knative_problems(manifest, test_data) == []
 
 
-@pytest.mark.parametrize("service", [presets.CPU_124M, presets.CPU_355M, presets.L4])
+@pytest.mark.parametrize("service", [presets.CPU_124M, CPU_355M, presets.L4])
 def test_the_command_exists_and_agrees_with_the_manifest(service):
     command = cloud_run.deploy_command(service, "us-central1", "ACCOUNT")
     flags, spec = options(command), cloud_run.manifest(service)["spec"]["template"]["spec"]

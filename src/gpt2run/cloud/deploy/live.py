@@ -26,9 +26,7 @@ class LiveService:
     max_instances: int | None = None
     account: str = ""
     baked: str = ""
-    settings: dict[str, str] = field(
-        default_factory=dict, repr=False
-    )  # plain variables, by setting
+    settings: dict[str, str] = field(default_factory=dict, repr=False)  # its plain variables
     keys_secret: tuple[str, str] | None = None  # its name and version
 
     @classmethod

@@ -23,7 +23,6 @@ GIB = 2**30
 L4_BYTES = 22 * GIB  # as its driver reports it, rounded down
 
 CPU_124M = ServiceSpec(cpu=2, memory_gib=1, max_batch=DEFAULT_MAX_BATCH, max_instances=3)
-CPU_355M = replace(CPU_124M, memory_gib=2)
 # A project's first quota on Cloud Run is three L4s.
 L4 = ServiceSpec(cpu=4, memory_gib=16, max_batch=32, max_instances=3, gpu=Gpu())
 GKE = ServiceSpec(cpu=2, memory_gib=8, max_batch=32, max_instances=2, gpu=Gpu())

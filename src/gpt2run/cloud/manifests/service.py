@@ -12,6 +12,7 @@ from gpt2run.settings import Settings, variable
 Manifest = dict[str, Any]
 Billing = Literal["request", "instance"]
 
+SERVICE_NAME = r"[a-z]([a-z0-9-]{0,47}[a-z0-9])?"
 PORT = 8080
 REQUEST_TIMEOUT_S = 300
 
@@ -47,7 +48,7 @@ class ServiceSpec:
     settings: Mapping[str, str] = field(default_factory=dict)  # others, as {"gpu_memory": "5GiB"}
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[a-z]([a-z0-9-]{0,47}[a-z0-9])?", self.name):
+        if not re.fullmatch(SERVICE_NAME, self.name):
             raise UserError(
                 "a service's name is up to 49 lower-case letters, digits and hyphens, starting "
                 f"with a letter; got {excerpt(self.name)}"
