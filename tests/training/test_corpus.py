@@ -197,3 +197,10 @@ def test_a_table_saved_another_way_reads_the_same(
     path = tmp_path_factory.getbasetemp() / "saved.csv"
     path.write_bytes(saved.getvalue().replace("\n", end).encode(encoding))
     assert read_corpus(path, "text" if width > 1 else None).texts == texts
+
+
+@pytest.mark.parametrize("how", [{}, {"column": "name"}, {"format": "{name}"}])
+def test_a_workbook_is_told_to_become_csv(tmp_path, how):
+    (path := tmp_path / "Menu.XLSX").write_bytes(b"PK\3\4\0\0")
+    with pytest.raises(UserError, match="save its sheet as CSV"):
+        read_corpus(path, **how)

@@ -1,15 +1,19 @@
 import csv
 import re
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpt2run.constraints.pattern import PatternCompiler
 from gpt2run.errors import UserError
 from gpt2run.text.corpus_index import CorpusIndex
-from gpt2run.text.template import read_template
+from gpt2run.text.template import bundled_template, read_template
 from gpt2run.text.tokenizer import Tokenizer
-from gpt2run.training.corpus import START_OF_TEXT, read_corpus
+from gpt2run.training.corpus import START_OF_TEXT, Corpus, read_corpus
 from gpt2run.training.held_out import split
+from gpt2run.training.row_format import RowFormat
 from gpt2run.training.row_template import template_text
 from gpt2run.training.run_files import write_rules
 from tests.support.checkpoints import read
@@ -34,7 +38,7 @@ def table(tmp_path):
 
 def written(table, form, tokenizer, resuming=False):
     corpus = read_corpus(table, format=form)
-    text = template_text(corpus, corpus.format, tokenizer, 1024)
+    text = template_text(corpus, corpus.format, tokenizer, 1024, "magic_orbs")
     write_rules(table.parent, corpus, text, resuming)
     index = CorpusIndex((table.parent / "corpus.bin").read_bytes())
     return corpus, read_template(table.parent / "template.toml"), index
@@ -108,3 +112,40 @@ def test_a_value_typed_in_another_case_is_no_further_choice(table, tokenizer):
     _, template, _ = written(table, "{style}: {text}", tokenizer)
     assert template.fields["style"].allowed == ["Fire (hot)", "Ice"]
     assert template.fill({"style": "Ice"}).opening == "Ice:"
+
+
+def test_the_examples_template_refuses_what_a_short_run_writes(tmp_path, tokenizer):
+    table = tmp_path / "potions.csv"
+    table.write_bytes((Path(__file__).parents[2] / "examples/potions.csv").read_bytes())
+    _, template, index = written(table, "{style}: {name}. {description}", tokenizer)
+    assert re.fullmatch(template.pattern, " Moth Tea. Warms you, and the dog's bed.")
+    for wrong in (
+        " Cursed: Ectoplasm. Throws a stone.",
+        " Invisibility. Restores your heart. Healing: Regicide. Grows up.",
+        " Water Draught. Washes your fingers cold.|endoftext|> ",
+        " Water Draught. Washes your fingers cold. ",
+        " Water Draught. Washes your",
+    ):
+        assert not re.fullmatch(template.pattern, wrong)
+    assert template.novel == ["name", "description"]
+    assert index.has_value("description", "Makes you whistle whenever you get warm.")
+    assert template.page.title == "Magic orbs"
+
+
+CELLS = st.text("ab .!?:|<-\n]^", max_size=12).map(str.strip)
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5),
+    st.sampled_from(["", ".", "!"]),
+    st.sampled_from(["{x}: {y}", "{x} {y}.", "[{x}] - {y}", r"{x}\n{y}", "{x}. {y}"]),
+)
+def test_every_row_fits_the_pattern_that_was_learnt_from_it(tokenizer, rows, stop, text):
+    form, cells = RowFormat.parse(text), [{"x": x + stop, "y": y + stop} for x, y in rows]
+    values = {name: [row[name] for row in cells] for name in "xy"}
+    corpus = Corpus(list(map(form.join, cells)), "", [], True, form, values)
+    toml = template_text(corpus, form, tokenizer, 1024, "run")
+    template = bundled_template({"template.toml": toml.encode()}, "run")
+    for row, joined in zip(cells, corpus.texts, strict=True):
+        opening = template.reply.format_map(row)
+        assert re.fullmatch(template.pattern, joined.removeprefix(opening))

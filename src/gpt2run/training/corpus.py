@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 START_OF_TEXT = "<|startoftext|>"
 _TABLES = (".csv", ".tsv", ".csv.txt")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _LITTER = ("thumbs.db", "desktop.ini")
 # As in Itâ€™s and cafÃ©, and in Ïðèâåò, which is how another alphabet's code page reads.
 _GARBLED = re.compile("â€.|ðŸ..|[À-ÿ][¡-ÿ]{3,}|[ÃÂ][\xa0-\xbf]")
@@ -141,6 +142,8 @@ def _files(path: Path) -> list[Path]:
 
 
 def _is_table(path: Path) -> bool:
+    if path.suffix.lower() in _WORKBOOKS:
+        raise UserError(f"{path} is a workbook; save its sheet as CSV, and name that file")
     return path.name.lower().endswith(_TABLES)
 
 

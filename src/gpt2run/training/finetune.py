@@ -88,7 +88,7 @@ def finetune(
             shape, tokenizer = checkpoint.shape, Tokenizer(checkpoint.vocabulary)
             token_ids, held_ids = _split(corpus, tokenizer, shape, history)
             form = corpus.format
-            rules = template_text(corpus, form, tokenizer, shape.n_ctx) if form else None
+            rules = template_text(corpus, form, tokenizer, shape.n_ctx, out.name) if form else None
             with writing_to(cache_dir):
                 base.write_description(checkpoint, work / "124M")
                 if not resuming:

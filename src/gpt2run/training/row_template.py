@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +16,8 @@ from gpt2run.training.row_format import RowFormat
 MOST_CHOICES, ROWS_FOR_A_CHOICE = 40, 3
 COPIED_WORDS = 8  # beyond those that the format and the choices dictate
 LENGTH_MARGIN = 1.25
+MOST_SENTENCES = 8  # a pattern counts up to this many
+PHRASE_WORDS = 3
 
 _SAMPLING = """
 [sampling]
@@ -23,7 +26,9 @@ top_p = 0.95
 """
 
 
-def template_text(corpus: Corpus, form: RowFormat, tokenizer: Tokenizer, n_ctx: int) -> str:
+def template_text(
+    corpus: Corpus, form: RowFormat, tokenizer: Tokenizer, n_ctx: int, run_name: str
+) -> str:
     """The leading columns that have few values are asked for, and the model writes the rest."""
     names, values = list(form.columns), corpus.values
     choices = {name: found for name in names if (found := _choices(values[name]))}
@@ -37,7 +42,8 @@ def template_text(corpus: Corpus, form: RowFormat, tokenizer: Tokenizer, n_ctx: 
     ) + braced(before.rstrip())
     pattern = _escaped(before[len(before.rstrip()) :])
     for name, after in zip(written, form.literals[n_asked + 1 :], strict=True):
-        group = "|".join(map(_escaped, choices.get(name, ()))) or _any_like(values[name], after)
+        allowed = "|".join(map(_escaped, choices.get(name, ())))
+        group = allowed or _any_like(values[name], after, form.literals)
         pattern += f"(?P<{name}>{group}){_escaped(after)}"
 
     def size(text: str) -> int:
@@ -58,12 +64,14 @@ def template_text(corpus: Corpus, form: RowFormat, tokenizer: Tokenizer, n_ctx: 
     if free := [name for name in written if name not in choices]:
         dictated = len(words_of(" ".join(form.literals)))
         dictated += sum(max(len(words_of(each)) for each in found) for found in choices.values())
-        lines.append(f"max_copied_words = {COPIED_WORDS + dictated}")
-    if novel := [name for name in free if _names_the_item(name, values[name])]:
-        lines.append(f"novel = {json.dumps(novel)}")
+        lines.append(f"max_copied_words = {(most := COPIED_WORDS + dictated)}")
+        if novel := [name for name in free if _is_own_to_a_row(name, values[name], most)]:
+            lines.append(f"novel = {json.dumps(novel)}")
     lines.append('# banned = "banned.txt"  # a file beside this one, with a word on each line')
     for name in asked:
         lines += _field_table(name, form.columns, choices[name])
+    title = " ".join(re.findall(r"[^\W_]+", run_name))
+    lines += ["\n[page]", f"title = {_quoted(title[:1].upper() + title[1:])}"]
     return "\n".join(lines) + "\n" + _SAMPLING
 
 
@@ -87,19 +95,41 @@ def _choices(values: Sequence[str]) -> list[str]:
     return [value for value, _ in counts.most_common()] if few and all(counts) else []
 
 
-def _any_like(values: Sequence[str], after: str) -> str:
-    """Text without the line ends, markers and next separator that no value has."""
+def _any_like(values: Sequence[str], after: str, literals: Sequence[str]) -> str:
+    """Text without the line ends, markers and separators that no value has.
+
+    A model that has had a few steps knows a row's start better than its end, and would run on into
+    a second row. So where every value is a few sentences, the text must end after as many.
+    """
     if all(re.fullmatch("[0-9]+", value) for value in values):
         return f"[0-9]{{1,{max(map(len, values))}}}"
-    ends = dict.fromkeys("\n<" + (after.strip() or after)[:1])
-    absent = [end for end in ends if not end.isalnum() and not any(end in v for v in values)]
-    one = f"[^{_escaped(''.join(absent))}]" if absent else r"[\s\S]"
-    return one + ("+" if all(values) else "*") + "?" * bool(after)
+    separators = "\n<|" + (after.strip() or after)[:1] + re.sub(r"[\w\s]", "", "".join(literals))
+    absent = [c for c in separators if not c.isalnum() and not any(c in v for v in values)]
+    if all(value.endswith((".", "!", "?")) for value in values):
+        stops = sorted({value[-1] for value in values})
+        stop, other = _one_of(stops), _none_of(absent + stops)
+        count = max(sum(map(value.count, stops)) for value in values)
+        if count == 1 and all(value[1:] for value in values):
+            return f"{other}+{stop}"
+        if count <= MOST_SENTENCES:
+            return f"(?:{other}*{stop}){{1,{count}}}"
+    return _none_of(absent) + ("+" if all(values) else "*") + "?" * bool(after)
 
 
-def _names_the_item(name: str, values: Sequence[str]) -> bool:
+def _one_of(characters: list[str]) -> str:
+    return f"[{_escaped(''.join(characters))}]" if characters[1:] else _escaped(characters[0])
+
+
+def _none_of(characters: list[str]) -> str:
+    return f"[^{_escaped(''.join(dict.fromkeys(characters)))}]" if characters else r"[\s\S]"
+
+
+def _is_own_to_a_row(name: str, values: Sequence[str], max_copied_words: int) -> bool:
+    """A name, or a phrase that is too short for `max_copied_words` to protect."""
     named = re.fullmatch(r"(.*_)?(name|title)", name, re.IGNORECASE)
-    return bool(named) and len(set(values)) >= 0.9 * len(values)
+    lengths = [len(words_of(value)) for value in values]
+    phrases = statistics.median(lengths) >= PHRASE_WORDS and min(lengths) <= max_copied_words
+    return bool(named or (phrases and all(lengths))) and len(set(values)) >= 0.9 * len(values)
 
 
 def _escaped(text: str) -> str:

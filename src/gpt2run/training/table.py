@@ -38,7 +38,8 @@ class Table:
         if len(found) != 1:
             names = excerpt(self.names, 300)
             raise UserError(
-                f"{self.path} has the columns {names}; pick the text with --column NAME"
+                f"{self.path} has the columns {names}; pick the text with --column NAME, or join "
+                "several with --format '{NAME}: {OTHER}'"
             )
         return [row[found[0]] for row in self.rows]
 
