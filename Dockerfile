@@ -1,7 +1,7 @@
 # docker build -t gpt2run .                             for a CPU, with model/ baked in as int8
 # docker build -t gpt2run --build-arg VARIANT=gpu .     with CUDA, and model/ as float16
 # MODEL=stock bakes in OpenAI's 124M; MODEL=none leaves the model to GPT2RUN_MODEL.
-# `gpt2run deploy` copies this file, with other defaults for VARIANT and MODEL.
+# MODEL=prepared takes the bundles that `gpt2run deploy` has put in model/, beside a copy of this file.
 ARG BASE=python:3.11.14-slim-bookworm
 ARG VARIANT=cpu
 

@@ -21,6 +21,7 @@ from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
 from gpt2run.models.bundle.tensors import as_checkpoint
 from gpt2run.models.bundle.writer import add_file, require_replaceable, write_bundle, write_manifest
 from gpt2run.models.cache import Conversion
+from gpt2run.models.filenames import step_of
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.memory import MemoryBudget, conversion_bytes
 from gpt2run.models.precision import Precision, choose_precision, warn_of_harm
@@ -161,7 +162,7 @@ def _convert(
 
 def _describe(path: Path, checkpoint: Checkpoint) -> str:
     """`run1 (model-1000)`. A folder in the hub's cache goes by its repository's name."""
-    path = path.absolute()
+    path = (path.parent if step_of(path.name) else path).absolute()
     repository = path.parent.parent.name
     name = repository[8:].replace("--", "/") if repository.startswith("models--") else path.name
     return f"{name} ({checkpoint.label})"

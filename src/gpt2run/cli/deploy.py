@@ -2,7 +2,6 @@
 
 import os
 import re
-import textwrap
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -11,11 +10,11 @@ import click
 
 from gpt2run.cli.options import options_from, settings_from
 from gpt2run.cloud.manifests.service import SERVICE_NAME
-from gpt2run.console.wording import counted, excerpt, printable
+from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.host.folders import expand_home, scratch_folder, staged
-from gpt2run.settings import Settings, flag, variable
+from gpt2run.settings import Settings, variable
 
 if TYPE_CHECKING:
     from gpt2run.cloud.deploy.choices import Choices
@@ -100,6 +99,7 @@ def command(
     SOURCE is a checkpoint folder, an archive, a bundle, a gs:// URL or a hub name. For several,
     give each as NAME=SOURCE. Running it again updates the service, and keeps what you do not name.
     """
+    from gpt2run.cloud.deploy import explain
     from gpt2run.cloud.deploy import folder as source_folder
     from gpt2run.cloud.deploy.choices import Choices
     from gpt2run.cloud.deploy.gcloud import Gcloud, mendable
@@ -121,14 +121,20 @@ def command(
     if out and not dry_run:
         with staged(expand_home(out), source_folder.require_replaceable) as stage:
             rollout = _prepare(sources, choices, gcloud, stage, offline)
-        _print_script(replace(rollout, folder=expand_home(out).absolute()))
+            inside = explain.with_commands(replace(rollout, folder=Path()), SETTINGS)
+            (stage / source_folder.README).write_text(f"{inside}\n", encoding="utf-8")
+        click.echo(
+            explain.with_commands(replace(rollout, folder=expand_home(out).absolute()), SETTINGS)
+        )
         return
     with scratch_folder(settings.cache_dir) as folder:
         rollout = _prepare(sources, choices, gcloud, folder, offline)
         if dry_run:
-            _print_script(replace(rollout, folder=out or Path("FOLDER")))
+            click.echo(
+                explain.with_commands(replace(rollout, folder=out or Path("FOLDER")), SETTINGS)
+            )
             return
-        _print_summary(rollout)
+        click.echo(explain.overview(rollout, SETTINGS))
         try:
             agreed = yes or click.confirm("Deploy it?")
         except click.Abort:
@@ -168,43 +174,9 @@ def _prepare(
     gpu, regions = choices.uses_gpu(live), load_market().hardware.cloud_run.l4_regions
     if gpu and gcloud.region not in regions:
         raise UserError(f"Cloud Run has no L4 in {gcloud.region}; use one of {', '.join(regions)}")
-    bundles = list(write_folder(folder, named, choices.settings, gpu).values())
+    manifests = write_folder(folder, named, choices.settings, gpu)
+    bundles, steps = list(manifests.values()), {n: each.source for n, each in manifests.items()}
     templates = {name: served_template(folder, name, models.template(name)) for name in named}
     live.require_nothing_dropped(gcloud, any(templates.values()))
     service = choices.service(live, bundles, [each for each in templates.values() if each])
-    return Rollout(gcloud, choices, service, live, folder, bundles[0].fingerprint, templates)
-
-
-def _print_summary(rollout: "Rollout") -> None:
-    from gpt2run.cloud.deploy.bill import summary
-    from gpt2run.cloud.market.market import load_market
-
-    gcloud, choices, new = rollout.gcloud, rollout.choices, not rollout.before.url
-    kept = "private" if new else "as it is now"
-    access = {True: "public", False: "private", None: kept}[choices.public]
-    settings = rollout.before.settings | {**rollout.service.settings}
-    shown = [f"{flag(name)}={settings[name]}" for name in SETTINGS if name in settings]
-    keys = len(choices.settings.api_keys)
-    rows = [
-        (
-            "Service",
-            f"{gcloud.service} in {', '.join(filter(None, (gcloud.project, gcloud.region)))}",
-        ),
-        (
-            "Models",
-            ", ".join(n + " (with a template)" * bool(t) for n, t in rollout.templates.items()),
-        ),
-        ("Access", access + f", with {counted(keys, 'key')}" * bool(keys)),
-        ("Settings", " ".join(shown)),
-        *summary(rollout.service, load_market()),
-    ]
-    for title, text in rows:
-        lines = textwrap.wrap(printable(text), 70, break_on_hyphens=False)
-        click.echo(f"{title:10}" + f"\n{'':10}".join(lines))
-
-
-def _print_script(rollout: "Rollout") -> None:
-    script = list(rollout.script())
-    _print_summary(rollout)
-    number = " (NUMBER is your project's number)" if "NUMBER-compute" in "".join(script) else ""
-    click.echo("\n".join([f"\nTo deploy it{number}:", *script]))
+    return Rollout(gcloud, choices, service, live, folder, bundles[0].fingerprint, steps, templates)

@@ -12,6 +12,7 @@ from gpt2run.errors import UserError
 
 KINDS = ("cloud-run-cpu", "cloud-run-l4", "gke", "gke-time-sharing", "gke-mps", "gke-mig")
 FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
+TOKENS = 100
 STANDARD_OUTPUT = Path("-")
 
 
@@ -31,7 +32,11 @@ class _Number(click.FloatRange):
 @click.option("--rps", type=_Number(1e-6, 10**5), help="The same, in requests a second.")
 @click.option("--spike", metavar="N/PERIOD", help="One burst a month on top, as 20000/2h.")
 @click.option("--details", is_flag=True, help="Show every option, and why the others lost.")
-@click.option("--tokens", default=100, type=click.IntRange(min=1), help="New tokens in a request.")
+@click.option(
+    "--tokens",
+    type=click.IntRange(min=1),
+    help=f"New tokens in a request.  [default: the length in the model's template, or {TOKENS}]",
+)
 @click.option("--prompt-tokens", default=16, type=click.IntRange(min=1))
 @click.option("--p95", default=10.0, type=_Number(0.001, 300), help="Seconds for a whole answer.")
 @click.option("--busy-hours", default=24.0, type=_Number(0.01, 24), help="Of load, in a day.")
@@ -59,7 +64,7 @@ def command(
     rps: float | None,
     spike: str | None,
     details: bool,
-    tokens: int,
+    tokens: int | None,
     prompt_tokens: int,
     p95: float,
     busy_hours: float,
@@ -101,7 +106,7 @@ def command(
     _require_writable(outputs + [STANDARD_OUTPUT] * as_json, force)
     market, found = load_market(prices, hardware, spot), find_model(model)
     cards = [name for text in gpus for name in market.cards_called(text)]
-    lengths = Lengths(prompt_tokens, tokens)
+    lengths = Lengths(prompt_tokens, tokens or found.length or TOKENS)
     calibrations = read_calibrations(bench, market, found.shape)
     search = OfferSearch(market, found, lengths, calibrations, concurrency, clients, billing)
     plan = make_plan(search, Demand(rps, lengths, p95, busy_hours, burst), only or KINDS, cards)

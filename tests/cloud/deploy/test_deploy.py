@@ -305,6 +305,15 @@ def test_the_folder_is_whole_and_its_odd_name_stays_text(project, bundle, tmp_pa
         assert served.generate(model="other", seed=1)["usage"]["completion_tokens"] == 7
 
 
+def test_the_folder_says_what_it_holds_and_how_to_deploy_it(project, bundle, tmp_path):
+    out = tmp_path / "out"
+    assert project.deploy(bundle, "--out", out).exit_code == 0
+    text = (out / "README.txt").read_text()
+    assert f"int8, from {read_manifest(bundle).source}" in text
+    assert project.tools.run("-ec", text.splitlines()[-1], cwd=out).returncode == 0
+    assert project.flags["--source"] == "."
+
+
 def test_a_folder_with_other_files_is_left_alone(project, bundle, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     done = project.deploy(bundle, "--out", tmp_path)
@@ -331,7 +340,7 @@ def test_a_models_own_template_counts_as_one(project, tiny_model, tmp_path):
     live = project.service(labels={"gpt2run-baked": "template"})
     done = project.deploy(model, "--yes", "--public", answers={DESCRIBE: live})
     assert done.exit_code == 0, done.output
-    for words in ("int8 (with a template)", "--max-length=300", '"kind": "ale"'):
+    for words in (", with a template", "--max-length=300", '"kind": "ale"'):
         assert words in done.output
     assert project.flags["--update-labels"] == "gpt2run-baked=template"
 

@@ -59,6 +59,7 @@ def test_the_details_come_between_the_answer_and_the_command():
         ("20k/2h", 20000, 7200),
         ("900 in 10 minutes", 900, 600),
         ("10000/month", 10000, MONTH_S),
+        ("1.5M/month", 1_500_000, MONTH_S),
     ],
 )
 def test_a_load_is_read_as_people_write_it(text, requests, seconds):
@@ -173,6 +174,14 @@ def test_the_last_line_runs_as_it_is_printed(tmp_path):
     _, *words = shlex.split(planned.splitlines()[-1])
     [worst] = re.findall(r"At worst +\$[\d.]+", planned)
     assert worst in output("", *words, "--dry-run")
+
+
+def test_a_models_own_template_gives_the_length(tmp_path):
+    model = write_transformers(tmp_path / "model")
+    (model / "template.toml").write_text("length = 36\n")
+    line = f"{CPU} --load 300/day --model {model}"
+    assert report(line)["load"]["new_tokens"] == 36
+    assert report(line, "--tokens=50")["load"]["new_tokens"] == 50
 
 
 def test_on_gke_the_ceiling_has_the_cluster_and_there_is_no_free_tier():

@@ -12,7 +12,8 @@ def summary(service: ServiceSpec, market: Market) -> list[tuple[str, str]]:
     minutes = market.hardware.cloud_run.idle_minutes
     card = " and an L4" * bool(service.gpu)
     idle = "$0, but for storing the image"
-    worst = f"${hour * HOURS_A_MONTH * service.max_instances:,.2f} a month for compute"
+    ceiling = hour * HOURS_A_MONTH * service.max_instances
+    worst = f"${ceiling:,.2f} a month for compute, if it is always busy"
     if by_request:
         worst += (
             f". Requests add ${prices.million_requests:.2f} a million, refused ones too, so a "

@@ -35,7 +35,17 @@ IMAGE_FILES = (
 )
 # Without this file, gcloud would leave out whatever a .gitignore lists.
 _IGNORE_FILE, _IGNORE_TEXT = ".gcloudignore", "# Written by gpt2run deploy.\n.git\n"
-_OWN = {_IGNORE_FILE, "Dockerfile", "requirements.txt", "deploy", "src", "model", ".DS_Store"}
+README = "README.txt"
+_OWN = {
+    _IGNORE_FILE,
+    README,
+    "Dockerfile",
+    "requirements.txt",
+    "deploy",
+    "src",
+    "model",
+    ".DS_Store",
+}
 
 
 def write_folder(

@@ -28,6 +28,7 @@ class Rollout:
     before: LiveService
     folder: Path
     fingerprint: str  # of the default model
+    sources: dict[str, str]  # by model: the checkpoint and the step that its bundle was made from
     templates: dict[str, Template | None]  # by model, the default first
 
     @property

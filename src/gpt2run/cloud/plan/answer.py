@@ -108,7 +108,7 @@ def _last_step(quote: Quote, source: str, names: deployment.Names) -> str:
             "`gpt2run deploy` is for Cloud Run. For GKE, add --commands FILE to write the script "
             "that deploys this, and see docs/gpu.md."
         )
-    return f"To deploy it:\n  {shlex.join(words)}"
+    return f"To deploy it (add --public to let anyone in):\n  {shlex.join(words)}"
 
 
 def _range(low: float, high: float) -> str:

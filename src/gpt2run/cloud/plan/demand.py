@@ -20,8 +20,9 @@ _UNITS = {
     MONTH_S: ("mo", "month"),
 }
 _SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names}
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 _NUMBER = r"[0-9]{1,3}(?:,[0-9]{3}){1,4}|[0-9]{1,12}(?:\.[0-9]{1,12})?"
-_TRAFFIC = re.compile(rf"({_NUMBER})(k?)\s*(?:/|per |an? |in )\s*({_NUMBER})?\s*([a-z]+?)s?")
+_TRAFFIC = re.compile(rf"({_NUMBER})([km]?)\s*(?:/|per |an? |in )\s*({_NUMBER})?\s*([a-z]+?)s?")
 
 
 class Traffic(NamedTuple):
@@ -39,7 +40,7 @@ class Traffic(NamedTuple):
                 f"300/day or 20k/2h; got {excerpt(text)}"
             )
         count, periods = (float((number or "1").replace(",", "")) for number in found.group(1, 3))
-        traffic = cls(count * (1000 if found[2] else 1), periods * _SECONDS[found[4]])
+        traffic = cls(count * _MULTIPLES[found[2]], periods * _SECONDS[found[4]])
         if not traffic.seconds or not LEAST_RPS <= traffic.rps <= MOST_RPS:
             raise UserError(
                 f"{flag}: expected from 3 requests a month to {MOST_RPS:,} a second; got "

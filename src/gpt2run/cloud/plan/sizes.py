@@ -6,7 +6,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -25,6 +25,7 @@ from gpt2run.models.formats.config import read_shape
 from gpt2run.models.formats.nanogpt import read_nanogpt
 from gpt2run.models.formats.transformers_export import read_transformers_export
 from gpt2run.models.precision import Precision, choose_precision
+from gpt2run.models.rule_files import bundled_rule_files, read_rule_files, template_among
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import archive, local, resolve
 
@@ -55,6 +56,7 @@ class PlannedModel:
     shape: Shape
     stored: Precision | None = None  # a bundle's
     kl: float | None = None
+    length: int | None = None  # the most new tokens that its own template allows
 
     @property
     def name(self) -> str:
@@ -105,7 +107,17 @@ def find_model(source: str) -> PlannedModel:
         path = resolve.find_local(source) or path
     if path.is_file() and not step_of(path.name):
         return _from_archive(path)
-    return _from_folder(path)
+    return replace(_from_folder(path), length=_template_length(path))
+
+
+def _template_length(path: Path) -> int | None:
+    folder = path if path.is_dir() else path.parent
+    if is_bundle(folder):
+        files = bundled_rule_files(folder, read_manifest(folder).files)
+    else:
+        files = read_rule_files(folder)
+    template = template_among(files, folder.name)
+    return template.length if template else None
 
 
 def _from_folder(path: Path) -> PlannedModel:
