@@ -1,1 +1,1 @@
-"""The one process that holds the model, its wire format, and the client that workers use."""
+"""The one process that holds the models. It answers workers on a Unix socket."""

@@ -50,7 +50,7 @@ class Connection(asyncio.Protocol):
                 self._group.sequences[index].wanted = tokens
                 dispatcher.engine.cancel(self._group, index, "stop")
             case wire.Describe():
-                self._answer_later(partial(dispatcher.describe, message))
+                self._answer_later(partial(dispatcher.loader.describe, message))
             case wire.ListModels():
                 self._send(wire.ModelNames(list(dispatcher.catalogue.sources)))
             case wire.Probe():
@@ -77,7 +77,7 @@ class Connection(asyncio.Protocol):
         return wire.Accepted()
 
     async def _vet(self, job: Job) -> wire.Accepted:
-        await self._dispatcher.guides(job)
+        await self._dispatcher.compiler.guides(job)
         return wire.Accepted()
 
     def _send(self, message: wire.Message) -> None:

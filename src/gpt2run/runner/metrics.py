@@ -1,6 +1,6 @@
 """The server's metrics. They are all kept in the runner, so they are right across workers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from gpt2run import __version__
 from gpt2run.engine.loop import Engine, Timing
 from gpt2run.engine.sequence import SequenceGroup
+from gpt2run.runner.rate_limit import RateLimit
 from gpt2run.wire import Answered
 
 SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -15,12 +16,13 @@ SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, facts: Mapping[str, object], memory_limit: int) -> None:
+    def __init__(
+        self, engine: Engine, rate_limit: RateLimit, facts: Mapping[str, object], memory_limit: int
+    ) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._engine = engine
+        self._engine, self._rate_limit = engine, rate_limit
         self._registry = registry = prometheus.CollectorRegistry()
         self._memory_limit = memory_limit
-        self.store_is_up: Callable[[], bool] = lambda: True
 
         def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(f"gpt2run_{name}", text, labels, registry=registry)
@@ -84,6 +86,7 @@ class Metrics:
 
         scheduler = self._engine.scheduler
         running, waiting = self._engine.occupancy()
+        store_down = self._rate_limit.store_down
         for name, text, value in (
             ("sequences_running", "Sequences that hold a slot.", running),
             ("sequences_waiting", "Sequences in the queue.", waiting),
@@ -93,7 +96,7 @@ class Metrics:
             ("memory_bytes", "Resident memory of the runner.", psutil.Process().memory_info().rss),
             ("memory_limit_bytes", "The container's limit.", self._memory_limit),
             ("weights_cache_bytes", "The budget for models.", scheduler.residency.budget_bytes),
-            ("rate_limit_store_down", "1 while Redis does not answer.", not self.store_is_up()),
+            ("rate_limit_store_down", "1 while Redis does not answer.", store_down),
         ):
             yield GaugeMetricFamily(f"gpt2run_{name}", text, value)
         resident = GaugeMetricFamily(

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gpt2run.engine.types import Job, Refusal, Refused
@@ -9,21 +10,25 @@ from gpt2run.engine.types import Job, Refusal, Refused
 if TYPE_CHECKING:
     from limits import RateLimitItem
 
+Settle = Callable[[int], None]  # to be called once, with the tokens that were used
+
 
 class RateLimit:
     """A job reserves all that it could use, and pays at its end for what it did use."""
 
+    store_down = False
+
     def __init__(self, rates: str | None) -> None:
-        self.rates: list[RateLimitItem] = []
+        self._rates: list[RateLimitItem] = []
         if rates:  # `limits` is slow to import
             from limits import parse_many, storage, strategies
 
-            self.rates = parse_many(rates)
+            self._rates = parse_many(rates)
             self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
         self._reserved: Counter[str] = Counter()
 
     def require(self, client: str, cost: int = 1) -> None:
-        for rate in self.rates:
+        for rate in self._rates:
             if cost > rate.amount:
                 message = (
                     f"this request may use {cost} tokens, its prompt included, and the rate limit "
@@ -31,7 +36,7 @@ class RateLimit:
                 )
                 raise Refused(Refusal("invalid_request", message))
         waits_s, spent = {}, False
-        for rate in self.rates:
+        for rate in self._rates:
             resets_at, remaining = self._limiter.get_window_stats(rate, client)
             if cost > (left := remaining - self._reserved[client]):
                 waits_s[rate] = resets_at - time.time() if cost > remaining else 1
@@ -40,15 +45,19 @@ class RateLimit:
             rate = max(waits_s, key=waits_s.__getitem__)
             raise limited(rate, cost, waits_s[rate], spent)
 
-    def reserve(self, job: Job) -> None:
-        if self.rates:
-            self.require(job.client, job.most_tokens)
-            self._reserved[job.client] += job.most_tokens
+    async def reserve(self, job: Job) -> Settle:
+        """Raises `Refused` if the client is over the limit."""
+        if not self._rates:
+            return lambda _: None
+        self.require(job.client, job.most_tokens)
+        self._reserved[job.client] += job.most_tokens
 
-    def settle(self, job: Job, used: int) -> None:
-        self._reserved -= Counter({job.client: job.most_tokens}) if self.rates else Counter()
-        for rate in self.rates if used else ():
-            self._limiter.hit(rate, job.client, cost=used)
+        def settle(used: int) -> None:
+            self._reserved -= Counter({job.client: job.most_tokens})
+            for rate in self._rates if used else ():
+                self._limiter.hit(rate, job.client, cost=used)
+
+        return settle
 
 
 def limited(rate: "RateLimitItem", cost: int, wait_s: float, spent: bool = False) -> Refused:

@@ -13,7 +13,7 @@ from limits.storage import RedisStorage
 
 from gpt2run.engine.types import Job, Refused
 from gpt2run.errors import UserError
-from gpt2run.runner.rate_limit import limited
+from gpt2run.runner.rate_limit import RateLimit, Settle, limited
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,14 @@ TIMEOUT_S = 0.25
 RETRY_AFTER_S = 5
 
 
-class RateLimitStore:
-    """A job is charged all that it could use, and gets back what it did not."""
+class SharedRateLimit(RateLimit):
+    """Redis charges a job all that it could use, and gives back what it did not.
 
-    def __init__(self, url: str, rates: list[RateLimitItem]) -> None:
-        self._rates = rates
+    The instance counts for itself as well, which is the limit while Redis does not answer.
+    """
+
+    def __init__(self, rates: str | None, url: str) -> None:
+        super().__init__(rates)
         self._service = os.environ.get("K_SERVICE", "gpt2run")  # services can share one Redis
         self._threads = ThreadPoolExecutor(4)
         try:  # which does not connect yet
@@ -38,10 +41,23 @@ class RateLimitStore:
         except ValueError:
             raise UserError("--rate-limit-store is not a valid Redis URL") from None
         self._retry_at = 0.0
-        self.up = True
         self._threads.submit(self._guarded, lambda storage: storage.get(self._service))
 
-    async def reserve(self, job: Job) -> Reservation:
+    async def reserve(self, job: Job) -> Settle:
+        settle_here = await super().reserve(job)
+        try:
+            reservation = await self._reserve_in_store(job)
+        except BaseException:
+            settle_here(0)
+            raise
+
+        def settle(used: int) -> None:
+            settle_here(used)
+            self._refund_later(reservation, job.most_tokens - used)
+
+        return settle
+
+    async def _reserve_in_store(self, job: Job) -> Reservation:
         """Raises `Refused` if the client is over the limit. Empty if Redis cannot say."""
         if time.monotonic() < self._retry_at:
             return []
@@ -55,13 +71,13 @@ class RateLimitStore:
             self._fail(f"no answer within {TIMEOUT_S:g} s")
             return []
 
-    def settle(self, reservation: Reservation, unused: int) -> None:
+    def _refund_later(self, reservation: Reservation, unused: int) -> None:
         if reservation and unused:
             self._threads.submit(self._guarded, lambda to: _refund(to, reservation, unused))
 
     def _abandon(self, call: "Future[Reservation | None]", job: Job) -> None:
         if not call.cancelled() and not call.exception():
-            self.settle(call.result() or [], job.most_tokens)
+            self._refund_later(call.result() or [], job.most_tokens)
 
     def _charge(self, storage: RedisStorage, job: Job) -> Reservation:
         cost, reservation = job.most_tokens, Reservation()
@@ -89,15 +105,15 @@ class RateLimitStore:
         return result
 
     def _succeed(self) -> None:
-        if not self.up and time.monotonic() >= self._retry_at:
-            self.up = True
+        if self.store_down and time.monotonic() >= self._retry_at:
+            self.store_down = False
             log.info("The rate limit's store answers again")
 
     def _fail(self, cause: str) -> None:
         self._retry_at = time.monotonic() + RETRY_AFTER_S
-        if self.up:
+        if not self.store_down:
             log.warning("the rate limit's store is down (%s), so limits are per instance", cause)
-        self.up = False
+        self.store_down = True
 
 
 def _refund(storage: RedisStorage, reservation: Reservation, tokens: int) -> None:
