@@ -1,5 +1,6 @@
 """One limit for several instances, with a real Redis and a real nginx."""
 
+import asyncio
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,9 @@ import pytest
 import redis as redis_client
 import requests
 
+from gpt2run.engine.types import Job
 from gpt2run.errors import UserError
-from gpt2run.runner.rate_limit_store import RETRY_AFTER_S
+from gpt2run.runner.rate_limit_store import RETRY_AFTER_S, SharedRateLimit
 from gpt2run.settings import load_settings
 from tests.support.daemons import nginx, redis
 from tests.support.server import Server, wait_until
@@ -62,6 +64,23 @@ def test_without_its_store_an_instance_serves_under_its_own_limit(tiny_model, fa
             time.sleep(RETRY_AFTER_S + 0.5)
             server.generate(length=1)
             assert "answers again" in server.log
+
+
+def test_a_client_that_leaves_just_as_the_store_answers_is_cancelled_and_pays_nothing():
+    async def leave(limit, job):
+        reserving = asyncio.create_task(limit.reserve(job))
+        await asyncio.sleep(0)
+        limit._threads.shutdown()  # the answer is on its way to this loop, which has not run since
+        limit._threads = ThreadPoolExecutor(1)
+        reserving.cancel()
+        await reserving
+
+    with redis() as (url, _):
+        limit, job = SharedRateLimit("100/hour", url), Job([[0]], 99)
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(leave(limit, job))
+        limit.require(job.client, job.most_tokens)
+        wait_until(lambda: spent(url) == 0, 10)
 
 
 @pytest.mark.parametrize("url", ["localhost:6379", "http://:a-password@host"])

@@ -63,7 +63,9 @@ class SharedRateLimit(RateLimit):
             return []
         call = self._threads.submit(self._guarded, lambda storage: self._charge(storage, job))
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(call), TIMEOUT_S) or []
+            # Python 3.11's `wait_for` loses a cancellation that comes together with the answer.
+            async with asyncio.timeout(TIMEOUT_S):
+                return await asyncio.wrap_future(call) or []
         except (TimeoutError, asyncio.CancelledError) as error:
             call.add_done_callback(lambda call: self._abandon(call, job))
             if isinstance(error, asyncio.CancelledError):
