@@ -41,7 +41,6 @@ class Loader:
                     return wire.Description(entry.card, key, None, entry.template_files)
                 if vocabulary := catalogue.vocabularies.get(key):
                     return wire.Description(entry.card, key, vocabulary, entry.template_files)
-            catalogue.require_no_failure(name)
             await self._await_fetch(name, give_up_at)
 
     async def model_for(self, job: Job) -> ModelCard:
@@ -59,6 +58,7 @@ class Loader:
 
     async def _await_fetch(self, name: str, give_up_at: float) -> None:
         """One fetch serves all the requests that want it, and goes on if they leave."""
+        self._catalogue.require_no_failure(name)
         if name not in self._fetches:
             loop = asyncio.get_running_loop()
             remote = in_bucket(self._catalogue.sources[name])
