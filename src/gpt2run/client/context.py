@@ -1,6 +1,5 @@
 """Fits a prompt into the context. Only the caller's own text is ever left out."""
 
-import itertools
 from typing import NamedTuple
 
 from gpt2run.client.errors import ApiError
@@ -56,8 +55,3 @@ class Context(NamedTuple):
         size = len(self.token_ids) - self.droppable
         message = f"the template and its fields take {size} tokens, and the context is {n_ctx}"
         return ApiError(message, code="context_length_exceeded")
-
-
-def common_start(*token_lists: list[int]) -> int:
-    columns = zip(*token_lists, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))

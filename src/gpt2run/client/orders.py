@@ -10,13 +10,12 @@ from msgspec import structs
 
 from gpt2run import wire
 from gpt2run.client.channel import ask
-from gpt2run.client.context import common_start
 from gpt2run.client.errors import ApiError
 from gpt2run.client.fields import GenerationFields
 from gpt2run.client.generation import Order
 from gpt2run.client.served_models import ServedModel
 from gpt2run.console.wording import excerpt
-from gpt2run.engine.types import Constraints, Job, Sampling
+from gpt2run.engine.types import Constraints, Job, Sampling, common_length
 from gpt2run.text.bans import ban_list
 from gpt2run.text.template import Bounds, Template
 from gpt2run.text.tokenizer import Tokenizer
@@ -58,9 +57,8 @@ def order_for(
     if model.template:
         fixed, spared = _own_tokens(model.tokenizer, template.prompt, tuple(template.own_text))
         sampling = structs.replace(job.sampling, spared=[*spared, *card.end_ids])
-        job = structs.replace(
-            job, sampling=sampling, shared_tokens=common_start(fixed, *job.prompts)
-        )
+        shared = min(common_length(fixed, prompt, len(fixed)) for prompt in job.prompts)
+        job = structs.replace(job, sampling=sampling, shared_tokens=shared)
 
     stops_at_end = job.stop_at_end_token or bool(regex or schema)
     markers = [*filter(None, [template.end]), *model.tokenizer.end_strings * stops_at_end]

@@ -1,10 +1,10 @@
 """Finds the start of a sequence in the KV cache, so that it is not computed again."""
 
-import bisect
 from typing import NamedTuple
 
 from gpt2run.engine.kv_budget import KvBudget
 from gpt2run.engine.sequence import Sequence
+from gpt2run.engine.types import common_length
 
 FEWEST_TOKENS = 8  # a shorter start is computed as quickly as it is copied
 
@@ -72,14 +72,10 @@ class PrefixCache:
             most = len(ids) - 1 if client == sequence.group.client else sequence.job.shared_tokens
             most = min(most, len(ids) - 1, cached)
             if name == model.name and ids[:FEWEST_TOKENS] == other[:FEWEST_TOKENS]:
-                found = _common_length(ids, other, most)
+                found = common_length(ids, other, most)
                 if found >= FEWEST_TOKENS and found > best[0]:
                     best = found, slot
         return best
-
-
-def _common_length(ours: list[int], theirs: list[int], most: int) -> int:
-    return bisect.bisect(range(1, most + 1), False, key=lambda n: ours[:n] != theirs[:n])
 
 
 class NoPrefixCache(PrefixCache):

@@ -1,5 +1,6 @@
 """The nouns that the workers, the engine and the backends share."""
 
+import bisect
 from array import array
 from typing import Literal, NamedTuple, Protocol
 
@@ -24,6 +25,11 @@ def mask_bytes(n_vocab: int) -> int:
 def shift_size(n_ctx: int, pinned: int) -> int:
     """The tokens that leave a context that has run over, which keeps the later half of its room."""
     return n_ctx + 1 - pinned - (n_ctx - pinned) // 2
+
+
+def common_length(ours: list[int], theirs: list[int], most: int) -> int:
+    """Of the prefix that they share. Slices are compared in C, so bisecting beats a loop."""
+    return bisect.bisect(range(1, most + 1), False, key=lambda n: ours[:n] != theirs[:n])
 
 
 class Sampling(Struct, frozen=True):
