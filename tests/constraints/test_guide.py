@@ -180,6 +180,14 @@ def test_only_the_callers_text_leaves_a_templates_prompt(site):
         assert cause in site.post("/", json=fields).json()["error"]["message"]
 
 
+def test_a_templates_sampling_table_overrules_ignore_eos(tiny_model, tmp_path):
+    (tmp_path / "t.toml").write_text("[sampling]\ntemperature = 100")
+    fields = {"n": 16, "max_tokens": 100, "seed": 1, "ignore_eos": True}
+    with Server(model=tiny_model, template=tmp_path / "t.toml") as server:
+        choices = server.post("/v1/completions", json=fields).json()["choices"]
+    assert "stop" in {choice["finish_reason"] for choice in choices}
+
+
 @pytest.mark.parametrize(
     ("text", "cause"), [("pattern = '(a'", "unclosed group"), ("max_copied_words = 5", "--corpus")]
 )

@@ -88,6 +88,14 @@ def test_a_bad_call_names_its_cause(model, fields, message):
         model.generate("a", **fields)
 
 
+def test_a_refusal_by_the_runner_names_the_field_at_fault(slow_model):
+    with gpt2run.load(slow_model) as model:
+        for name, value in (("bad_words", "**"), ("deadline_ms", 500)):
+            with pytest.raises(gpt2run.RequestError) as refused:
+                model.generate(length=65000, **{name: value})
+            assert refused.value.param == name
+
+
 def test_a_bad_load_names_its_cause_and_leaves_nothing(tiny_model, tmp_path):
     before = set(psutil.Process().children())
     for source, given_settings, message in [

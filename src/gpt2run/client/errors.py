@@ -1,8 +1,11 @@
 """The error that a caller gets: one table from its code to a status, and one shape of JSON."""
 
 import math
+from typing import Self
 
 from typing_extensions import TypedDict
+
+from gpt2run.engine.types import Refusal
 
 STATUSES = {
     "invalid_request": 400,
@@ -18,14 +21,15 @@ STATUSES = {
     "url_too_long": 414,
     "overloaded": 429,
     "rate_limited": 429,
-    "client_left": 499,
     "headers_too_large": 431,
+    "client_left": 499,
     "internal_error": 500,
     "shutting_down": 503,
     "unavailable": 503,
     "model_unavailable": 503,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_PARAMS = {"deadline_impossible": "deadline_ms", "model_not_found": "model"}
 
 
 class ErrorDetail(TypedDict):
@@ -54,6 +58,11 @@ class ApiError(Exception):
             self.headers["Retry-After"] = str(max(1, math.ceil(retry_after_s)))
         if code == "model_unavailable" or (retry_after_s or 0) > 60:
             self.headers["x-should-retry"] = "false"  # or OpenAI's client retries by itself
+
+    @classmethod
+    def of(cls, refusal: Refusal) -> Self:
+        param = refusal.param or _PARAMS.get(refusal.code)
+        return cls(refusal.message, param, refusal.code, refusal.retry_after_s)
 
     def body(self) -> Error:
         kind = _TYPES.get(self.status, "invalid_request_error")

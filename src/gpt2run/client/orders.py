@@ -16,7 +16,6 @@ from gpt2run.client.generation import Order
 from gpt2run.client.served_models import ServedModel
 from gpt2run.console.wording import excerpt
 from gpt2run.engine.types import Constraints, Job, Sampling, common_length
-from gpt2run.text.bans import ban_list
 from gpt2run.text.template import Bounds, Template
 from gpt2run.text.tokenizer import Tokenizer
 
@@ -52,8 +51,7 @@ def order_for(
         values["top_k"] = int(min(values.get("top_k", 0), card.n_vocab))
         values["top_p"] = values.get("top_p") or 1.0
         sampling = Sampling(**{"temperature": TEMPLATE_TEMPERATURE} | values, seed=asked.seed)  # type: ignore[arg-type]
-        stops_at_end = job.stop_at_end_token or "ignore_eos" in asked.model_fields_set
-        job = structs.replace(job, sampling=sampling, min_tokens=0, stop_at_end_token=stops_at_end)
+        job = structs.replace(job, sampling=sampling, min_tokens=0)
     if model.template:
         fixed, spared = _own_tokens(model.tokenizer, template.prompt, tuple(template.own_text))
         sampling = structs.replace(job.sampling, spared=[*spared, *card.end_ids])
@@ -67,10 +65,6 @@ def order_for(
     if asked.finish_sentence and length and not (regex or schema):
         room = card.n_ctx - max(map(len, job.prompts)) if job.pinned is None else 2**20
         sentence_from, length = length, min(model.capped(length + SENTENCE_TOKENS), room)
-    try:
-        ban_list(tuple(asked.bad_words))
-    except ValueError as error:
-        raise ApiError(f"bad_words: {error}", "bad_words") from None
     rules = Constraints(
         regex=regex,
         json_schema=schema,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from gpt2run.constraints.guide import Rules, TextGuide
-from gpt2run.engine.types import Guide, Job, ModelCard
+from gpt2run.engine.types import Guide, Job, ModelCard, Refusal, Refused
+from gpt2run.errors import UserError
 from gpt2run.text.bans import ban_list
 from gpt2run.text.corpus_index import usable_index
 from gpt2run.text.vocabulary import Vocabulary, spelt_bytes
@@ -37,16 +38,23 @@ _tokens = functools.lru_cache(2)(_Tokens)
 def guides_for(
     job: Job, model: ModelCard, vocabulary_json: bytes, corpus_file: memoryview | None
 ) -> Callable[[int], Guide]:
-    """Raises `UserError` if they cannot be met. A vocabulary's first pattern takes a while."""
+    """Raises `Refused` if they cannot be met. A vocabulary's first pattern takes a while."""
     asked = job.constraints
     assert asked is not None
     tokens = _tokens(vocabulary_json, model.n_vocab, model.end_ids)
     pattern = corpus = None
-    if asked.regex or asked.json_schema:
-        pattern = tokens.patterns.compile(asked.regex, asked.json_schema, tuple(asked.markers))
-    if asked.max_copied_words or asked.novel:
-        corpus = usable_index(corpus_file, asked.max_copied_words, asked.novel, model.name)
-    bans = ban_list(tuple(asked.banned)) if asked.banned else None
+    try:
+        if asked.regex or asked.json_schema:
+            pattern = tokens.patterns.compile(asked.regex, asked.json_schema, tuple(asked.markers))
+        if asked.max_copied_words or asked.novel:
+            corpus = usable_index(corpus_file, asked.max_copied_words, asked.novel, model.name)
+    except UserError as error:
+        raise Refused(Refusal("invalid_request", str(error))) from None
+    try:
+        bans = ban_list(tuple(asked.banned)) if asked.banned else None
+    except ValueError as error:  # a template's words were checked when it was read
+        refusal = Refusal("invalid_request", f"bad_words: {error}", param="bad_words")
+        raise Refused(refusal) from None
     ends = model.end_ids if job.stop_at_end_token else ()
     rules = Rules(asked, tokens.bytes, ends, pattern, bans, corpus, job.max_tokens)
     return lambda number: TextGuide(rules, job.prompts[number], asked.openings[number])

@@ -123,6 +123,7 @@ class Refusal(Struct, frozen=True):
     message: str
     retry_after_s: float | None = None
     any_request: bool = False  # the client's smallest request would have been refused too
+    param: str | None = None  # the request's field that is at fault
 
 
 class Refused(Exception):

@@ -135,10 +135,9 @@ class OwnRunner:
             if self.closed:
                 raise RunnerGone
             yield
-        except ApiError as error:
-            raise RequestError(str(error), error.param, error.code) from None
-        except Refused as error:
-            raise RequestError(str(error), code=error.refusal.code) from None
+        except (ApiError, Refused) as error:
+            failure = ApiError.of(error.refusal) if isinstance(error, Refused) else error
+            raise RequestError(str(failure), failure.param, failure.code) from None
         except RunnerGone as error:
             raise ModelClosedError(self._why_gone() or str(error)) from None
 

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
 from gpt2run import wire
-from gpt2run.engine.types import Guide, Job, Refusal, Refused
-from gpt2run.errors import UserError
+from gpt2run.engine.types import Guide, Job
 from gpt2run.runner.catalogue import Catalogue
 from gpt2run.runner.loader import Loader
 
@@ -25,10 +24,6 @@ class ConstraintCompiler:
         found = await self._loader.describe(wire.Describe(job.model, [], job.deadline_s))
         corpus = self._catalogue.entries[found.card.name].corpus_file
         # A client's costly patterns wait for each other, and not in front of everyone else's.
-        turn = self._turns.setdefault(job.client, asyncio.Lock())
-        try:
-            async with turn:
-                arguments = job, found.card, found.vocabulary_json or b"", corpus
-                return await asyncio.wrap_future(self._thread.submit(guides_for, *arguments))
-        except UserError as error:
-            raise Refused(Refusal("invalid_request", str(error))) from None
+        async with self._turns.setdefault(job.client, asyncio.Lock()):
+            arguments = job, found.card, found.vocabulary_json or b"", corpus
+            return await asyncio.wrap_future(self._thread.submit(guides_for, *arguments))

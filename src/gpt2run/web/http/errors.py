@@ -13,17 +13,13 @@ from gpt2run.engine.types import Refused
 
 log = logging.getLogger(__name__)
 
-_PARAMS = {"deadline_impossible": "deadline_ms", "model_not_found": "model"}
-
 
 def api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
         case Refused(refusal=refusal):
-            return ApiError(
-                refusal.message, _PARAMS.get(refusal.code), refusal.code, refusal.retry_after_s
-            )
+            return ApiError.of(refusal)
         case RunnerGone():
             return ApiError(str(error), code="unavailable", retry_after_s=1)
         case ClientLeft():

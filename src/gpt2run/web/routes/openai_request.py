@@ -139,7 +139,7 @@ def order_of(
         max_tokens,
         sampling,
         samples=asked.n,
-        stop_at_end_token=not asked.ignore_eos,
+        stop_at_end_token=not asked.ignore_eos or template.sampling is not None,
         min_tokens=asked.min_tokens,
         top_logprobs=asked.logprobs,
         score_prompt=asked.echo and asked.logprobs is not None,
