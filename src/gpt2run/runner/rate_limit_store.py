@@ -113,9 +113,10 @@ class SharedRateLimit(RateLimit):
 
     def _fail(self, cause: str) -> None:
         self._retry_at = time.monotonic() + RETRY_AFTER_S
-        if not self.store_down:
+        # The loop's timeout and the socket's come together, and logging lets the other thread in.
+        was_down, self.store_down = self.store_down, True
+        if not was_down:
             log.warning("the rate limit's store is down (%s), so limits are per instance", cause)
-        self.store_down = True
 
 
 def _refund(storage: RedisStorage, reservation: Reservation, tokens: int) -> None:
