@@ -1,9 +1,7 @@
 """`/v1/chat/completions`: replies in OpenAI's form."""
 
-import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NotRequired
+from typing import Any
 
 from typing_extensions import TypedDict
 
@@ -11,6 +9,7 @@ from gpt2run.client.generation import Generation, Listed, Piece, Usage
 from gpt2run.client.served_models import ServedModel
 from gpt2run.web.routes.chat_request import ChatRequest, chat_order
 from gpt2run.web.routes.dialect import Json
+from gpt2run.web.routes.openai_reply import BaseChoice, Head, base_choice, chunk, head
 
 
 class TopLogprob(TypedDict):
@@ -32,22 +31,12 @@ class AssistantMessage(TypedDict):
     content: str
 
 
-class _Outcome(TypedDict):
-    index: int
-    logprobs: ChatLogprobs | None
-    finish_reason: str | None  # null only in a stream
-    fields: NotRequired[dict[str, str]]
-
-
-class ChatChoice(_Outcome):
+class ChatChoice(BaseChoice):
     message: AssistantMessage
+    logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(TypedDict):
-    id: str
-    object: str
-    created: int
-    model: str
+class ChatCompletion(Head):
     choices: Listed[ChatChoice]
     usage: Usage
 
@@ -57,45 +46,30 @@ class ChatExchange:
         self.order, self._trims = chat_order(asked, fields, model)
         self._asked, self._model = asked, model
         self._begun: set[int] = set()
-        self._id, self._created = f"chatcmpl-{uuid.uuid4().hex}", int(time.time())
+        kind = "chat.completion.chunk" if asked.stream else "chat.completion"
+        self._head = head("chatcmpl", kind, model)
 
     def reply(self, generation: Generation) -> ChatCompletion:
-        return {
-            "id": self._id,
-            "object": "chat.completion",
-            "created": self._created,
-            "model": self._model.card.name,
-            "choices": map(self._choice, generation.whole()),
-            "usage": generation.usage(),
-        }
+        choices = map(self._choice, generation.whole())
+        return {**self._head, "choices": choices, "usage": generation.usage()}
 
     def events(self, generation: Generation) -> Iterator[Iterable[Json]]:
         options = self._asked.stream_options
-
-        def chunk(choices: list[Json]) -> Json:
-            usage = generation.usage() if options.continuous_usage_stats or not choices else None
-            return {
-                "id": self._id,
-                "object": "chat.completion.chunk",
-                "created": self._created,
-                "model": self._model.card.name,
-                "choices": choices,
-                **({"usage": usage} if usage or options.include_usage else {}),
-            }
-
         opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        yield (chunk([{"index": index, **opening}]) for index in range(self._asked.n))
+        openings = ({"index": index, **opening} for index in range(self._asked.n))
+        yield (chunk(self._head, [each], options, generation) for each in openings)
         for pieces in generation:
-            yield (
-                chunk([{**self._outcome(piece), "delta": {"content": self._text(piece)}}])
-                for piece in pieces
-            )
+            yield (chunk(self._head, [self._delta(each)], options, generation) for each in pieces)
         if options.include_usage:
-            yield [chunk([])]
+            yield [chunk(self._head, [], options, generation)]
 
     def _choice(self, whole: Piece) -> ChatChoice:
         message: AssistantMessage = {"role": "assistant", "content": self._text(whole)}
-        return {**self._outcome(whole), "message": message}
+        return {"message": message, **base_choice(whole), "logprobs": self._logprobs(whole)}
+
+    def _delta(self, piece: Piece) -> Json:
+        delta = {"content": self._text(piece)}
+        return {"delta": delta, **base_choice(piece), "logprobs": self._logprobs(piece)}
 
     def _text(self, piece: Piece) -> str:
         text = piece.text.lstrip() if self._trims and piece.index not in self._begun else piece.text
@@ -103,17 +77,9 @@ class ChatExchange:
             self._begun.add(piece.index)
         return text
 
-    def _outcome(self, piece: Piece) -> _Outcome:
-        outcome: _Outcome = {
-            "index": piece.index,
-            "logprobs": self._logprobs(piece) if self._asked.logprobs else None,
-            "finish_reason": piece.finish,
-        }
-        if piece.fields is not None:
-            outcome["fields"] = piece.fields
-        return outcome
-
-    def _logprobs(self, piece: Piece) -> ChatLogprobs:
+    def _logprobs(self, piece: Piece) -> ChatLogprobs | None:
+        if not self._asked.logprobs:
+            return None
         return {
             "content": [
                 {

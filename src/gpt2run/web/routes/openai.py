@@ -1,9 +1,7 @@
 """`/v1/completions`: replies in OpenAI's form."""
 
-import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NotRequired
+from typing import Any
 
 from typing_extensions import TypedDict
 
@@ -12,6 +10,7 @@ from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Score
 from gpt2run.text.continuation import Continuation
 from gpt2run.web.routes.dialect import Json
+from gpt2run.web.routes.openai_reply import BaseChoice, Head, base_choice, chunk, head
 from gpt2run.web.routes.openai_request import CompletionRequest, EchoedPrompt, order_of
 
 
@@ -22,22 +21,12 @@ class Logprobs(TypedDict):
     text_offset: list[int]
 
 
-class Choice(TypedDict):
-    index: int
+class Choice(BaseChoice):
     text: str
     logprobs: Logprobs | None
-    finish_reason: str | None  # null only in a stream
-    fields: NotRequired[dict[str, str]]
 
 
-class _Head(TypedDict):
-    id: str
-    object: str
-    created: int
-    model: str
-
-
-class Completion(_Head):
+class Completion(Head):
     choices: Listed[Choice]
     usage: Usage
 
@@ -49,12 +38,7 @@ class CompletionExchange:
         self.order, self._starts = order_of(asked, fields, model)
         self._asked, self._tokenizer = asked, model.tokenizer
         self._begun: set[int] = set()
-        self._head: _Head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model.card.name,
-        }
+        self._head = head("cmpl", "text_completion", model)
 
     def reply(self, generation: Generation) -> Completion:
         choices = map(self._choice, generation.whole())
@@ -63,27 +47,17 @@ class CompletionExchange:
     def events(self, generation: Generation) -> Iterator[Iterable[Json]]:
         options = self._asked.stream_options
         for pieces in generation:
-            usage = generation.usage() if options.continuous_usage_stats else None
-            tail = {"usage": usage} if usage or options.include_usage else {}
-            yield ({**self._head, "choices": [self._choice(piece)], **tail} for piece in pieces)
+            yield (chunk(self._head, [self._choice(each)], options, generation) for each in pieces)
         if options.include_usage:
-            yield [{**self._head, "choices": [], "usage": generation.usage()}]
+            yield [chunk(self._head, [], options, generation)]
 
     def _choice(self, piece: Piece) -> Choice:
         start = self._starts[piece.index // self._asked.n]
         echoes = self._asked.echo and piece.index not in self._begun
         self._begun.add(piece.index)
-        choice: Choice = {
-            "index": piece.index,
-            "text": start.shown + piece.text if echoes else piece.text,
-            "logprobs": None
-            if self._asked.logprobs is None
-            else self._logprobs(piece, start, echoes),
-            "finish_reason": piece.finish,
-        }
-        if piece.fields is not None:
-            choice["fields"] = piece.fields
-        return choice
+        text = start.shown + piece.text if echoes else piece.text
+        logprobs = None if self._asked.logprobs is None else self._logprobs(piece, start, echoes)
+        return {"text": text, **base_choice(piece), "logprobs": logprobs}
 
     def _logprobs(self, piece: Piece, start: EchoedPrompt, echoes: bool) -> Logprobs:
         offsets = [len(start.shown) + offset for offset in piece.offsets]
