@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpt2run.client.errors import ApiError
+from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import shift_size
 from gpt2run.text.template import Filled
 from gpt2run.text.tokenizer import Tokenizer
@@ -21,9 +22,11 @@ class Context(NamedTuple):
         tail = len(tokenizer.encode(filled.tail, False)) + len(tokenizer.trailing_ids)
         return cls(token_ids, min(len(head), len(token_ids)), tail)
 
-    def with_memory(self, memory: str, tokenizer: Tokenizer, n_ctx: int) -> "Context":
-        if not memory:
+    def with_memory(self, memory: str, model: ServedModel) -> "Context":
+        """Under a template it has no effect, since it would get round the template's rules."""
+        if not memory or model.template:
             return self
+        tokenizer, n_ctx = model.tokenizer, model.card.n_ctx
         added = tokenizer.encode(memory if memory[-1].isspace() else memory + "\n", False)
         if len(added) > n_ctx // 2:
             message = f"memory: may have at most {n_ctx // 2} tokens; got {len(added)}"

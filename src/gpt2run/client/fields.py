@@ -1,18 +1,28 @@
-"""The types of request fields that both dialects share, and validation into a clear error."""
+"""The types of request fields that the dialects share, and validation into a clear error."""
 
 import math
 import reprlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+)
 
 from gpt2run.client.errors import ApiError
+from gpt2run.console.wording import excerpt
 from gpt2run.text.template import FieldError, Filled, Template
 
 # Tokenizing blocks a worker, and this much takes about ten milliseconds at worst.
 MOST_PROMPT_CHARACTERS = 100_000
+MOST_CHARACTERS_IN_ALL = 3 * MOST_PROMPT_CHARACTERS  # of a request's prompts or messages
 MOST_STOP_CHARACTERS = 256
 MOST_SAMPLES = 128
 MOST_STOPS = 32
@@ -34,7 +44,7 @@ def _whole_part(value: Any) -> Any:
     return int(value) if isinstance(value, float) and math.isfinite(value) else _not_a_flag(value)
 
 
-def whole_characters(value: Any) -> Any:
+def _whole_characters(value: Any) -> Any:
     if isinstance(value, str) and not value.isascii():
         try:
             value.encode()
@@ -52,13 +62,14 @@ def _random_if_unset(seed: int) -> int:
 
 IS_NUMBER = BeforeValidator(_not_a_flag)
 IS_COUNT = BeforeValidator(_whole_part)
-IS_TEXT = BeforeValidator(whole_characters)
+IS_TEXT = BeforeValidator(_whole_characters)
 
 Temperature = Annotated[float, Field(ge=0, le=100, description="0 is greedy."), IS_NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), IS_NUMBER]
 Samples = Annotated[int, Field(ge=1, le=MOST_SAMPLES), IS_NUMBER]
 Prompt = Annotated[str, Field(max_length=MOST_PROMPT_CHARACTERS), IS_TEXT]
 StopString = Annotated[str, Field(max_length=MOST_STOP_CHARACTERS), IS_TEXT]
+TokenIds = Annotated[list[StrictInt], Field(max_length=2**16, fail_fast=True)]
 IS_LIST = BeforeValidator(
     lambda value: [value] if isinstance(value, str) else value,
     json_schema_input_type=StopString | list[StopString],
@@ -114,6 +125,10 @@ class DeadlineFields(ModelFields):
         None, description="Refuse at once unless the whole reply can be ready this soon."
     )
 
+    @property
+    def deadline_s(self) -> float | None:
+        return self.deadline_ms and self.deadline_ms / 1000
+
 
 class GenerationFields(DeadlineFields):
     stream: bool = Field(False, description="Reply with server-sent events.")
@@ -151,6 +166,20 @@ def parse_under(template: Template | None, kind: type[F], fields: Mapping[str, A
     """The request's own fields, which are those that the template does not take."""
     taken = template.fields.keys() - {"prefix"} if template else ()
     return kind.parse({name: value for name, value in fields.items() if name not in taken})
+
+
+def require_few_characters(param: str, texts: Iterable[str]) -> None:
+    if (size := sum(map(len, texts))) > MOST_CHARACTERS_IN_ALL:
+        message = f"{param}: at most {MOST_CHARACTERS_IN_ALL} characters in all; got {size}"
+        raise ApiError(message, param)
+
+
+def require_known_ids(param: str, token_ids: list[int], n_vocab: int) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < n_vocab:
+        wrong = min(token_ids) if min(token_ids) < 0 else max(token_ids)
+        raise ApiError(
+            f"{param}: token ids go from 0 to {n_vocab - 1}; got {excerpt(wrong)}", param
+        )
 
 
 def fill_template(template: Template, prefix: str, fields: Mapping[str, Any]) -> Filled:

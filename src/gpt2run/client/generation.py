@@ -1,9 +1,9 @@
-"""One validated request of either dialect, run on the runner and read back as text."""
+"""One validated request of any dialect, run on the runner and read back as text."""
 
 import socket
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import structs
 from typing_extensions import TypedDict
@@ -21,6 +21,7 @@ else:
     Listed = list
 
 TOKEN_BYTES, SCORE_BYTES = 24, 120
+ECHOES_COUNTED = 16  # the most texts whose echo `Order.reply_bytes` counts
 
 
 class Usage(TypedDict):
@@ -46,7 +47,11 @@ class Order:
         if job.top_logprobs is not None:
             prompts = job.samples * sum(map(len, job.prompts)) * job.score_prompt
             scores = (tokens + prompts) * (job.top_logprobs + 1)
-        return TOKEN_BYTES * tokens + SCORE_BYTES * scores + min(job.size, 16) * self.echoed
+        echoes = min(job.size, ECHOES_COUNTED)
+        return TOKEN_BYTES * tokens + SCORE_BYTES * scores + echoes * self.echoed
+
+    def with_job(self, **changes: Any) -> Self:
+        return replace(self, job=structs.replace(self.job, **changes))
 
 
 @dataclass

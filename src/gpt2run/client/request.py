@@ -118,8 +118,7 @@ def exchange_for(
 ) -> GenerateExchange:
     card, tokenizer = model.card, model.tokenizer
     filled = fill_template(model.template or Template(), asked.prefix or asked.prompt, fields)
-    memory = "" if model.template else asked.memory
-    context = Context.of(filled, tokenizer).with_memory(memory, tokenizer, card.n_ctx)
+    context = Context.of(filled, tokenizer).with_memory(asked.memory, model)
     length = new_tokens(model, asked, asked.length)
     if asked.context_shift:
         dropped = context.shifted(card.n_ctx)

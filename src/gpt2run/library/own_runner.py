@@ -10,8 +10,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from msgspec import structs
-
 from gpt2run import wire
 from gpt2run.client.channel import RunnerGone, ask
 from gpt2run.client.errors import ApiError
@@ -105,12 +103,8 @@ class OwnRunner:
         _require_known(fields, model.template or Template())
         asked = parse_under(model.template, GenerateRequest, fields)
         exchange = exchange_for(asked, fields, model)
-        job = structs.replace(
-            exchange.order.job,
-            incremental=incremental,
-            deadline_s=asked.deadline_ms and asked.deadline_ms / 1000,
-        )
-        return replace(exchange, order=replace(exchange.order, job=job))
+        order = exchange.order.with_job(incremental=incremental, deadline_s=asked.deadline_s)
+        return replace(exchange, order=order)
 
     def _submit(self, order: Order) -> Generation:
         """Waits for a place. Callers take turns, so that small ones cannot starve a large one."""
@@ -118,9 +112,8 @@ class OwnRunner:
         if self._turn.acquire(timeout=deadline_s or -1):
             try:
                 while (waited_s := time.monotonic() - began_at) < (deadline_s or float("inf")):
-                    job = structs.replace(order.job, elapsed_s=waited_s)
                     try:
-                        return Generation(replace(order, job=job))
+                        return Generation(order.with_job(elapsed_s=waited_s))
                     except Refused as refused:
                         if refused.refusal.code != "overloaded":
                             raise

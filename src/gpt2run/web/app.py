@@ -16,11 +16,9 @@ from gpt2run.settings import Settings
 from gpt2run.web.http import request_log
 from gpt2run.web.http.access import Access
 from gpt2run.web.http.errors import error_response
-from gpt2run.web.routes import choice, openapi, probes, to_page, tokenize, ui
-from gpt2run.web.routes.dialect import Api
+from gpt2run.web.routes import choose_dialect, probes, to_page, tokenize, ui
+from gpt2run.web.routes.dialect import Api, Json
 from gpt2run.web.routes.models import list_models, one_model
-from gpt2run.web.routes.openai import CompletionExchange
-from gpt2run.web.routes.openai_request import CompletionRequest
 
 
 def build_app(settings: Settings) -> Flask:
@@ -52,14 +50,10 @@ def build_app(settings: Settings) -> Flask:
         for path in paths or [f"/{name}"]:
             app.add_url_rule(path, name, view, methods=methods.split())
 
-    route("generate", partial(api.serve, choice.for_generate), "GET POST", "/", "/generate")
-    route(
-        "v1/completions",
-        partial(api.serve, lambda *_: (CompletionRequest, CompletionExchange)),
-        "POST",
-    )
-    route("v1/chat/completions", partial(api.serve, choice.for_chat), "POST")
-    route("v1/responses", choice.refuse_responses, "POST")
+    route("generate", partial(api.serve, choose_dialect.for_generate), "GET POST", "/", "/generate")
+    route("v1/completions", partial(api.serve, choose_dialect.for_completions), "POST")
+    route("v1/chat/completions", partial(api.serve, choose_dialect.for_chat), "POST")
+    route("v1/responses", choose_dialect.refuse_responses, "POST")
     route("v1/models", partial(list_models, models), "GET")
     route("model", partial(one_model, models), "GET", "/v1/models/<path:name>")
     route("tokenize", partial(tokenize.tokenize, models), "POST")
@@ -67,6 +61,12 @@ def build_app(settings: Settings) -> Flask:
     route("health", probes.health, "GET")
     route("ready", probes.ready, "GET")
     route("metrics", probes.metrics, "GET")
-    route("openapi", openapi.document, "GET", "/openapi.json")
+    route("openapi", _openapi, "GET", "/openapi.json")
     route("ui", ui.ui, "GET", "/ui", "/ui/<name>")
     return app
+
+
+def _openapi() -> Json:
+    from gpt2run.web.routes.openapi import document  # which imports every dialect
+
+    return document()

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from gpt2run.client.context import Context
 from gpt2run.client.conversation import chat_format, conversation
 from gpt2run.client.errors import ApiError
-from gpt2run.client.fields import IS_NUMBER, MOST_PROMPT_CHARACTERS, Fields, Prompt
+from gpt2run.client.fields import IS_NUMBER, Fields, Prompt, require_few_characters
 from gpt2run.client.generation import Order
 from gpt2run.client.served_models import ServedModel
 from gpt2run.console.wording import excerpt
@@ -102,14 +102,10 @@ def chat_order(
     if asked.top_logprobs and not asked.logprobs:
         raise ApiError("top_logprobs: needs logprobs to be true", "top_logprobs")
     messages = [message.turn for message in asked.messages]
-    if (size := sum(len(text) for _, text in messages)) > (most := 3 * MOST_PROMPT_CHARACTERS):
-        raise ApiError(f"messages: at most {most} characters in all; got {size}", "messages")
+    require_few_characters("messages", (text for _, text in messages))
     lengths = (asked.max_completion_tokens, asked.max_tokens, template.length, n_ctx // 4)
     length = model.capped(next(each for each in lengths if each is not None))
-    memory = Context([], 0).with_memory(
-        "" if model.template else asked.memory, model.tokenizer, n_ctx
-    )
-    room = n_ctx - memory.pinned
+    room = n_ctx - Context([], 0).with_memory(asked.memory, model).pinned
     # Many apps ask for thousands of tokens, which would leave no room for any earlier turn.
     filled = conversation(messages, fields, model, room - min(length, n_ctx // 2))
     if not asked.context_shift:

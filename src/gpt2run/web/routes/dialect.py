@@ -1,10 +1,9 @@
-"""What the routes of both dialects share: a request's way in, and its reply's way out."""
+"""What the routes of all dialects share: a request's way in, and its reply's way out."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import msgspec
 from flask import Response, g, request
 
 from gpt2run import wire
@@ -57,23 +56,21 @@ class Api:
             self._shut_out.discard(g.client)
         with read_fields() as fields:
             first = DeadlineFields.parse(fields)
-            deadline_s = first.deadline_ms and first.deadline_ms / 1000
-            model = self.models.get(first.model, client_socket(), deadline_s)
+            model = self.models.get(first.model, client_socket(), first.deadline_s)
             kind, exchange_for = choose(fields, model)
             asked = parse_under(model.template, kind, fields)
             exchange, stream = exchange_for(asked, fields, model), asked.stream
-        job = msgspec.structs.replace(
-            exchange.order.job,
+        order = exchange.order.with_job(
             incremental=stream,
-            deadline_s=deadline_s,
+            deadline_s=first.deadline_s,
             elapsed_s=this.elapsed_s,
             client=g.client,
         )
         this.details["model"] = model.card.name
         if self.settings.log_prompts:
-            this.details["prompt"] = excerpt(model.tokenizer.decode(job.prompts[0]), 200)
-        this.account.take(exchange.order.reply_bytes)
-        generation = self._submit(replace(exchange.order, job=job))
+            this.details["prompt"] = excerpt(model.tokenizer.decode(order.job.prompts[0]), 200)
+        this.account.take(order.reply_bytes)
+        generation = self._submit(order)
         if not stream:
             reply = exchange.reply(generation)
             _conclude(this, generation)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpt2run.client.generation import Generation, Piece
+from gpt2run.client.generation import ECHOES_COUNTED, Generation, Piece
 from gpt2run.client.served_models import ServedModel
 from gpt2run.web.routes.dialect import Json
 from gpt2run.web.routes.hugging_face_request import TextGenerationRequest, text_generation_order
@@ -27,7 +27,7 @@ class TextGenerationExchange:
         self._full_text = hosted if asked.return_full_text is None else asked.return_full_text
         # The reply is a list, and so is whole in memory while it is written.
         shown = self._full_text * sum(len(start.shown) for start in self._starts)
-        counted = min(order.job.size, 16)  # times, by `Order.reply_bytes`
+        counted = min(order.job.size, ECHOES_COUNTED)
         self.order = replace(order, echoed=shown * asked.num_return_sequences // counted)
 
     def reply(self, generation: Generation) -> Json | list[Any]:

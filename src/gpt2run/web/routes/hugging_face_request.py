@@ -10,7 +10,6 @@ from pydantic import Field
 from gpt2run.client.errors import ApiError
 from gpt2run.client.fields import (
     IS_NUMBER,
-    MOST_PROMPT_CHARACTERS,
     MOST_SAMPLES,
     Fields,
     GenerationFields,
@@ -18,6 +17,7 @@ from gpt2run.client.fields import (
     Samples,
     Share,
     Temperature,
+    require_few_characters,
 )
 from gpt2run.client.generation import Order
 from gpt2run.client.served_models import ServedModel
@@ -161,8 +161,7 @@ def _sampling(asked: TextGenerationRequest, model: ServedModel, hosted: bool) ->
 
 def _inputs(asked: TextGenerationRequest, model: ServedModel) -> list[str]:
     texts = [asked.inputs] if isinstance(asked.inputs, str) else asked.inputs
-    if (size := sum(map(len, texts))) > (most := 3 * MOST_PROMPT_CHARACTERS):
-        raise ApiError(f"inputs: at most {most} characters in all; got {size}", "inputs")
+    require_few_characters("inputs", texts)
     if not (kept := asked.truncate):
         return texts
     tokenizer = model.tokenizer

@@ -3,25 +3,26 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import BaseModel, Field
 
 from gpt2run.client.context import Context
 from gpt2run.client.errors import ApiError
 from gpt2run.client.fields import (
     IS_NUMBER,
-    MOST_PROMPT_CHARACTERS,
     MOST_SAMPLES,
     GenerationFields,
     Prompt,
     Samples,
     Share,
     Temperature,
+    TokenIds,
     fill_template,
+    require_few_characters,
+    require_known_ids,
 )
 from gpt2run.client.generation import Order
 from gpt2run.client.orders import new_tokens, order_for
 from gpt2run.client.served_models import ServedModel
-from gpt2run.console.wording import excerpt
 from gpt2run.engine.types import Job, Sampling
 from gpt2run.text.template import Filled, Template
 
@@ -31,7 +32,6 @@ MOST_SCORES = 2**18  # in a reply: sequences * scored tokens * (logprobs + 1)
 
 Count = Annotated[int, Field(ge=0, le=2**20), IS_NUMBER]
 Penalty = Annotated[float, Field(ge=-2, le=2), IS_NUMBER]
-TokenIds = Annotated[list[StrictInt], Field(max_length=2**16, fail_fast=True)]
 _SEVERAL = Field(min_length=1, max_length=MOST_SAMPLES, fail_fast=True)
 
 
@@ -97,13 +97,12 @@ def order_of(
     given: list[tuple[Context, str | None]] = (
         [(Context.of(chat, model.tokenizer), "")] if chat else _prompts(asked, fields, model)
     )
-    memory = "" if model.template else asked.memory
-    contexts = [each.with_memory(memory, model.tokenizer, card.n_ctx) for each, _ in given]
+    contexts = [each.with_memory(asked.memory, model) for each, _ in given]
     prompts = [
         each.without(each.shifted(card.n_ctx) if asked.context_shift else 0) or [card.end_id]
         for each in contexts
     ]
-    if asked.echo and asked.logprobs is not None and (memory or asked.context_shift):
+    if asked.echo and asked.logprobs is not None and (asked.memory or asked.context_shift):
         raise ApiError("echo: with logprobs, it cannot go with memory or context_shift", "echo")
     require_known_ids("logit_bias", list(asked.logit_bias), card.n_vocab)
     by_template = template.length if "max_tokens" not in asked.model_fields_set else None
@@ -155,14 +154,6 @@ def order_of(
     return order_for(model, asked, job, openings, asked.stop, echoed), starts
 
 
-def require_known_ids(param: str, token_ids: list[int], n_vocab: int) -> None:
-    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < n_vocab:
-        wrong = min(token_ids) if min(token_ids) < 0 else max(token_ids)
-        raise ApiError(
-            f"{param}: token ids go from 0 to {n_vocab - 1}; got {excerpt(wrong)}", param
-        )
-
-
 def _refuse_the_unsupported(asked: CompletionRequest, model: ServedModel) -> None:
     for refused, param, reason in (
         (asked.suffix, "suffix", "must be empty, since GPT-2 only continues a text"),
@@ -191,9 +182,7 @@ def _prompts(
     prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
     if isinstance(prompts[0], str):
         filled = [fill_template(model.template or Template(), text, fields) for text in prompts]
-        if (length := sum(len(each.prompt) for each in filled)) > 3 * MOST_PROMPT_CHARACTERS:
-            most = 3 * MOST_PROMPT_CHARACTERS
-            raise ApiError(f"prompt: at most {most} characters in all; got {length}", "prompt")
+        require_few_characters("prompt", (each.prompt for each in filled))
         return [(Context.of(each, model.tokenizer), each.opening) for each in filled]
     if model.template:
         raise ApiError("prompt: this model has a template, so it takes text and not ids", "prompt")

@@ -7,6 +7,8 @@ from pydantic import BaseModel, TypeAdapter
 from gpt2run import __version__
 from gpt2run.client.errors import STATUSES, Error
 from gpt2run.client.request import GenerateReply, GenerateRequest
+from gpt2run.web.routes.chat import ChatCompletion
+from gpt2run.web.routes.chat_request import ChatRequest
 from gpt2run.web.routes.dialect import Json
 from gpt2run.web.routes.openai import Completion
 from gpt2run.web.routes.openai_request import CompletionRequest
@@ -16,6 +18,11 @@ _POSTS: dict[str, tuple[str, type[BaseModel], type]] = {
     "/": ("The same as /generate.", GenerateRequest, GenerateReply),
     "/generate": ("Continue a text.", GenerateRequest, GenerateReply),
     "/v1/completions": ("Continue texts, in OpenAI's API.", CompletionRequest, Completion),
+    "/v1/chat/completions": (
+        "Write a chat's next turn, in OpenAI's API.",
+        ChatRequest,
+        ChatCompletion,
+    ),
     "/tokenize": ("Text to token ids.", TokenizeRequest, Tokens),
     "/detokenize": ("Token ids to text.", DetokenizeRequest, Text),
 }
@@ -33,19 +40,14 @@ _GETS = {
 
 @functools.cache
 def document() -> Json:
-    from gpt2run.web.routes.chat import ChatCompletion
-    from gpt2run.web.routes.chat_request import ChatRequest
-
-    chat = ("Write a chat's next turn, in OpenAI's API.", ChatRequest, ChatCompletion)
-    posts = _POSTS | {"/v1/chat/completions": chat}
-    types: list[type] = [Error, *(kind for post in posts.values() for kind in post[1:])]
+    types: list[type] = [Error, *(kind for post in _POSTS.values() for kind in post[1:])]
     _, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in types],
         ref_template="#/components/schemas/{model}",
     )
     schemas = definitions["$defs"]
     paths: dict[str, Json] = {}
-    for path, (summary, asked, reply) in posts.items():
+    for path, (summary, asked, reply) in _POSTS.items():
         content: Json = _json(reply) | (
             {"text/event-stream": {}} if "stream" in asked.model_fields else {}
         )

@@ -7,14 +7,13 @@ from flask import Response, jsonify
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from gpt2run.client.fields import ModelFields, Prompt
+from gpt2run.client.fields import ModelFields, Prompt, TokenIds, require_known_ids
 from gpt2run.client.served_models import ServedModels
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.web.http import request_log
 from gpt2run.web.http.body import client_socket, read_fields
 from gpt2run.web.http.budget import give_way
 from gpt2run.web.http.reply import compact
-from gpt2run.web.routes.openai_request import TokenIds, require_known_ids
 
 SLICE = 256
 

@@ -1,4 +1,4 @@
-"""Which dialect a request is in. The rarer ones are imported when they are first used."""
+"""Which dialect a request is in. All but `/generate`'s are imported at their first use."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -25,6 +25,13 @@ def for_generate(fields: Mapping[str, Any], model: ServedModel) -> Dialect:
     bare = request.path == "/"
     hosted = bare and "hf_hub/" not in request.headers.get("User-Agent", "")
     return TextGenerationRequest, partial(TextGenerationExchange, listed=bare, hosted=hosted)
+
+
+def for_completions(fields: Mapping[str, Any], model: ServedModel) -> Dialect:
+    from gpt2run.web.routes.openai import CompletionExchange
+    from gpt2run.web.routes.openai_request import CompletionRequest
+
+    return CompletionRequest, CompletionExchange
 
 
 def for_chat(fields: Mapping[str, Any], model: ServedModel) -> Dialect:
