@@ -71,11 +71,12 @@ class Description(Message):
 
 
 class ListModels(Message):
-    pass
+    known_templates: list[str]  # by their models' names
 
 
 class ModelNames(Message):
     names: list[str]  # the default first
+    template_files: dict[str, dict[str, bytes]]  # of fetched models, unless the worker knows them
 
 
 class Answered(Message):

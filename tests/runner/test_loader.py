@@ -1,12 +1,15 @@
 """Models that are fetched while the server runs."""
 
+import shutil
+
 import pytest
 from gcp_storage_emulator.server import create_server
 
 from gpt2run.models.bundle.reader import read_manifest
+from gpt2run.models.bundle.writer import add_file
 from gpt2run.models.memory import resident_bytes
 from tests.support.cloud_storage import BUCKET, Storage
-from tests.support.server import Server, free_port
+from tests.support.server import Server, free_port, wait_until
 
 
 @pytest.fixture
@@ -33,3 +36,20 @@ def test_an_evicted_model_whose_download_fails_is_not_tried_again_at_once(storag
         storage.downloads.clear()
         assert server.get("/?model=far").json()["error"]["code"] == "model_unavailable"
         assert storage.downloads == []
+
+
+def test_every_worker_lists_the_template_of_a_model_that_another_has_used(tiny_bundles, tmp_path):
+    plain, models = tiny_bundles["int8"], []
+    for name, text in (("own", b'prompt = "{word}"\n[fields.word]'), ("broken", b"prompt = 1")):
+        folder = shutil.copytree(plain, tmp_path / name)
+        add_file(folder, read_manifest(folder), "template.toml", text)
+        models.append(f"{name}={folder}")
+    with Server(model=",".join([f"plain={plain}", *models])) as server:
+        assert server.get("/?model=own&length=1").ok
+        assert server.get("/?model=broken").status_code == 503
+        (first,) = server.workers
+        first.terminate()  # its successor knows only what the master does
+        wait_until(lambda: first not in server.workers)
+        listed = {each["id"]: each for each in server.get("/v1/models").json()["data"]}
+    assert [field["name"] for field in listed["own"]["template"]["fields"]] == ["word"]
+    assert "template" not in listed["plain"] | listed["broken"]

@@ -1,5 +1,6 @@
 """What a worker knows of each model: its limits, its tokenizer and its template."""
 
+import contextlib
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -57,10 +58,15 @@ class ServedModels:
             self._require_own_names(each, files[name])
 
     def names(self) -> list[str]:
-        return ask(wire.ListModels(), wire.ModelNames, address=self._address).names
+        """It also learns the templates of models that only other workers have used."""
+        listed = ask(wire.ListModels(list(self._bundled)), wire.ModelNames, address=self._address)
+        for name, files in listed.template_files.items():
+            with contextlib.suppress(Refused):  # a request to that model says what is wrong
+                self._learn_template(name, files)
+        return listed.names
 
     def template(self, name: str) -> Template | None:
-        """`--template` wins over a model's own, which is known once the model has been used."""
+        """`--template` wins over a model's own, which is known once the model has been fetched."""
         return self._templates.get(name) or self._templates.get(None) or self._bundled.get(name)
 
     def require_templates_used(self, names: Iterable[str]) -> None:
@@ -81,8 +87,7 @@ class ServedModels:
                 found = channel.expect(wire.Description, None, client)
             card, key = found.card, found.vocabulary_key
             tokenizer = tokenizers.get(key) or self._tokenizers.get(key)
-            if found.template_files and not self.template(card.name):
-                self._learn_template(card.name, found.template_files)
+            self._learn_template(card.name, found.template_files)
             if tokenizer is None:
                 tokenizer = self.learn_vocabulary(key, found.vocabulary_json or b"")
             if len(self._described) >= NAMES_KEPT:
@@ -94,6 +99,8 @@ class ServedModels:
         )
 
     def _learn_template(self, name: str, files: dict[str, bytes]) -> None:
+        if not files or self.template(name):
+            return
         try:
             template = bundled_template(files, name)
             self._require_own_names(template, f"the template of {name}")

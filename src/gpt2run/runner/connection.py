@@ -51,8 +51,8 @@ class Connection(asyncio.Protocol):
                 dispatcher.engine.cancel(self._group, index, "stop")
             case wire.Describe():
                 self._answer_later(partial(dispatcher.loader.describe, message))
-            case wire.ListModels():
-                self._send(wire.ModelNames(list(dispatcher.catalogue.sources)))
+            case wire.ListModels(known_templates):
+                self._send(dispatcher.loader.list_models(known_templates))
             case wire.Probe():
                 self._send(dispatcher.status())
             case wire.Answered():

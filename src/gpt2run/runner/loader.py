@@ -31,6 +31,15 @@ class Loader:
         self._fetches: dict[str, asyncio.Future[None]] = {}
         self._waiting, self._most_waiting = 0, most_waiting
 
+    def list_models(self, known_templates: list[str]) -> wire.ModelNames:
+        entries = self._catalogue.entries.copy()  # other threads add to it
+        files = {
+            name: entries[name].template_files
+            for name in entries.keys() - known_templates
+            if entries[name].template_files
+        }
+        return wire.ModelNames(list(self._catalogue.sources), files)
+
     async def describe(self, message: wire.Describe) -> wire.Description:
         catalogue, name = self._catalogue, self._catalogue.served_name(message.model)
         give_up_at = time.monotonic() + (message.deadline_s or math.inf)
