@@ -10,6 +10,7 @@ from gpt2run.errors import UserError
 from gpt2run.models.memory import TENSORFLOW_BYTES, limit_needed, resident_bytes
 from gpt2run.models.sources.resolve import named_sources
 from gpt2run.prepare import prepare
+from gpt2run.runner.catalogue import Catalogue
 from gpt2run.settings import load_settings
 from tests.support.backends import fetched
 from tests.support.checkpoints import SHAPE, edit_json
@@ -197,3 +198,15 @@ def test_a_model_that_changes_after_its_first_use_is_refused(tmp_path):
     write_transformers(tmp_path / "model", seed=1)
     with pytest.raises(UserError, match="has changed since it was first read"):
         catalogue.open("model")
+
+
+def test_only_a_sound_bundles_vocabulary_is_given_early(tiny_bundles, tiny_model, tmp_path):
+    bundle = shutil.copytree(tiny_bundles["int8"], tmp_path / "bundle")
+    catalogue = Catalogue(load_settings(model=(f"bundle={bundle}", f"export={tiny_model}")))
+    sound = (file := bundle / "vocabulary.json").read_bytes()
+    assert catalogue.peek_vocabulary("bundle") == sound
+    assert catalogue.peek_vocabulary("export") is None
+    file.write_bytes(sound[::-1])
+    assert catalogue.peek_vocabulary("bundle") is None
+    file.unlink()
+    assert catalogue.peek_vocabulary("bundle") is None

@@ -26,7 +26,7 @@ from gpt2run.engine.loop import Engine
 from gpt2run.errors import UserError
 from gpt2run.host.folders import remove_stand_ins
 from gpt2run.host.logs import configure_logging
-from gpt2run.runner.catalogue import Catalogue
+from gpt2run.runner.catalogue import Catalogue, vocabulary_key
 from gpt2run.runner.connection import Connection
 from gpt2run.runner.dispatcher import Dispatcher
 
@@ -58,14 +58,19 @@ class Runner:
         try:
             self._in_thread(self._follow_master)
             catalogue = Catalogue(self._settings)
-            catalogue.fetch(catalogue.default, self._share)
+            if early := catalogue.peek_vocabulary(catalogue.default):
+                self._share(early)
+            entry = catalogue.fetch(catalogue.default)
+            if not early:
+                self._share(catalogue.vocabularies[entry.vocabulary_key])
             return Dispatcher(catalogue, self._settings)
         finally:
             signal.signal(signal.SIGINT, _carry_on)
 
-    def _share(self, key: str, vocabulary_json: bytes) -> None:
-        """The master builds the tokenizer while TensorFlow loads here."""
-        self._in_thread(lambda: self._master.send(wire.FirstVocabulary(key, vocabulary_json)))
+    def _share(self, vocabulary_json: bytes) -> None:
+        """The master builds the tokenizer, its longest task, while the model loads here."""
+        message = wire.FirstVocabulary(vocabulary_key(vocabulary_json), vocabulary_json)
+        self._in_thread(lambda: self._master.send(message))
 
     async def _serve(self, dispatcher: Dispatcher) -> None:
         loop = asyncio.get_running_loop()

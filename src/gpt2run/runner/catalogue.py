@@ -11,7 +11,6 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,8 +23,9 @@ from gpt2run.errors import UserError
 from gpt2run.host import machine
 from gpt2run.host.child import call_in_child
 from gpt2run.host.folders import lasting_folder, scratch_folder, writable_folder
-from gpt2run.models.bundle.reader import Bundle, BundleManifest, is_bundle
+from gpt2run.models.bundle.reader import Bundle, BundleManifest, checksum, is_bundle, read_manifest
 from gpt2run.models.cache import Conversion
+from gpt2run.models.filenames import VOCABULARY
 from gpt2run.models.memory import MemoryBudget, MemoryPlan, resident_bytes
 from gpt2run.models.precision import Precision, warn_of_harm
 from gpt2run.models.sources import resolve
@@ -78,12 +78,20 @@ class Catalogue:
             raise Refused(Refusal("model_not_found", message))
         return name
 
-    def fetch(self, name: str, share: Callable[[str, bytes], None] | None = None) -> Entry:
-        """May take minutes. `share` is given the vocabulary as soon as it has been read."""
+    def peek_vocabulary(self, name: str) -> bytes | None:
+        """That of a bundle on the disk, without the wait for its weights' checksum."""
+        path = resolve.find_local(self.sources[name])
+        with contextlib.suppress(OSError):  # `fetch` explains what is wrong
+            if path and is_bundle(path):
+                file, expected = path / VOCABULARY, read_manifest(path).vocabulary
+                if file.stat().st_size == expected.bytes and checksum(file) == expected:
+                    return file.read_bytes()
+        return None
+
+    def fetch(self, name: str) -> Entry:
+        """May take minutes."""
         bundle = self._bundle(name)
-        key = hashlib.sha256(bundle.vocabulary_json).hexdigest()
-        if share:
-            share(key, bundle.vocabulary_json)
+        key = vocabulary_key(bundle.vocabulary_json)
         try:
             precision = self.device.precision(bundle.manifest)
             with self._lock:
@@ -245,6 +253,10 @@ class Catalogue:
             prefix_cache=native and settings.prefix_cache is not False,
             speculation=native if settings.speculation is None else settings.speculation,
         )
+
+
+def vocabulary_key(vocabulary_json: bytes) -> str:
+    return hashlib.sha256(vocabulary_json).hexdigest()
 
 
 def _has_room(folder: Path, bundle: Bundle) -> bool:
