@@ -25,7 +25,7 @@ from gpt2run.models.filenames import step_of
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.memory import MemoryBudget, conversion_bytes
 from gpt2run.models.precision import Precision, choose_precision, warn_of_harm
-from gpt2run.models.reading import read_model
+from gpt2run.models.read_model import read_model
 from gpt2run.models.rule_files import (
     bundled_rule_files,
     read_rule_files,

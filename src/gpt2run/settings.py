@@ -58,7 +58,7 @@ class Settings(BaseModel):
         "default `model/` if it holds anything, else `openai-community/gpt2`.",
     )
     models_dir: str | None = Field(
-        None, description="A folder or `gs://` prefix with a model in each folder, by that name."
+        None, description="A folder or `gs://` prefix with a folder or an archive for each model."
     )
     weights_cache: ByteSize | None = Field(
         None,

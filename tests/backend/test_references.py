@@ -8,7 +8,7 @@ from gpt2run.engine.types import Job, Sampling
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.sources import hub
 from gpt2run.text.tokenizer import Tokenizer
-from gpt2run.training import base
+from gpt2run.training import base_model
 from tests.support.backends import VECTOR_KERNELS, all_logits, backend_for
 from tests.support.fakes import Rig
 from tests.support.models import tiny_shape, write_transformers
@@ -74,8 +74,8 @@ def test_other_shapes_match_transformers(sizes, tmp_path):
 
 def test_gpt2_matches_gpt2_simple(float32, tokenizer, real_model, tmp_path):
     checkpoint, run = open_checkpoint(real_model, tmp_path), tmp_path / "run1"
-    base.write_description(checkpoint, run)
-    base.write_weights(checkpoint, run / "model.ckpt")
+    base_model.write_description(checkpoint, run)
+    base_model.write_weights(checkpoint, run / "model.ckpt")
     ours = Rig(float32, max_batch=1).complete(Job([tokenizer.encode(PROMPT)], 30, GREEDY))
     assert PROMPT + tokenizer.decode(ours) == gpt2_simple_greedy(run, PROMPT, 30)
 

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from gpt2run.cloud.market.market import load_market
-from gpt2run.text.template import read_template
+from gpt2run.text.template_file import read_template
 from tests.cloud.commands import ROOT, report
 
 RELEASED = ROOT / "tests/fixtures/v0.1"

@@ -7,7 +7,7 @@ from gpt2run.cli import main
 from gpt2run.errors import UserError
 from gpt2run.models.bundle.reader import Bundle
 from gpt2run.models.cache import Conversion
-from gpt2run.models.reading import read_model
+from gpt2run.models.read_model import read_model
 from gpt2run.text.corpus_index import CorpusIndex, index_corpus
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpt2run.models.reading import read_model
+from gpt2run.models.read_model import read_model
 from gpt2run.models.sources import resolve
 from gpt2run.text.vocabulary import AddedToken, Vocabulary
 from tests.support.models import MERGES, TOKENS, random_weights, tiny_shape, write_json

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from gpt2run.errors import UserError
 from gpt2run.text.chat import Chat, latest_turns
-from gpt2run.text.template import bundled_template
+from gpt2run.text.template_file import bundled_template
 
 FORMATS = [
     Chat(),

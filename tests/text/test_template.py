@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2run.errors import UserError
-from gpt2run.text.template import FieldError, Rule, Template, read_template, template_files
+from gpt2run.text.template import FieldError, Rule, Template
+from gpt2run.text.template_file import read_template, template_paths_by_model
 from tests.support.server import ROOT
 
 EXAMPLES = ROOT / "examples" / "templates"
@@ -86,7 +87,7 @@ def test_a_folders_template_is_found_as_windows_names_it(name, tmp_path):
     for each in (name, "cards.toml.bak"):
         (tmp_path / each).write_text("length = 9")
     (tmp_path / "notes.txt").write_text("Ask the cook.")
-    assert template_files(tmp_path) == {"cards": tmp_path / name}
+    assert template_paths_by_model(tmp_path) == {"cards": tmp_path / name}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_no_template_in_a_folder_is_dropped(names, message, tmp_path):
     for name in names:
         (tmp_path / name).write_text("length = 9")
     with pytest.raises(UserError, match=message):
-        template_files(tmp_path)
+        template_paths_by_model(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpt2run.constraints.pattern import PatternCompiler
 from gpt2run.errors import UserError
 from gpt2run.text.corpus_index import CorpusIndex
-from gpt2run.text.template import bundled_template, read_template
+from gpt2run.text.template_file import bundled_template, read_template
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training.corpus import START_OF_TEXT, Corpus, read_corpus
 from gpt2run.training.held_out import split

@@ -159,7 +159,6 @@ def _prepare(
     sources: tuple[str, ...], choices: "Choices", gcloud: "Gcloud", folder: Path, offline: bool
 ) -> "Rollout":
     """All that can be refused without converting a model is refused first."""
-    from gpt2run.client.fields import RESERVED_FIELDS
     from gpt2run.client.served_models import ServedModels
     from gpt2run.cloud.deploy.folder import served_template, write_folder
     from gpt2run.cloud.deploy.live import LiveService
@@ -167,7 +166,7 @@ def _prepare(
     from gpt2run.cloud.market.market import load_market
     from gpt2run.models.sources.resolve import named_sources
 
-    named, models = named_sources(sources), ServedModels(choices.settings.template, RESERVED_FIELDS)
+    named, models = named_sources(sources), ServedModels(choices.settings.template)
     models.require_templates_used(named)
     live = LiveService() if offline else LiveService.find(gcloud)
     live.require_nothing_dropped(gcloud, has_template=True)  # a model may turn out to bring one

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from gpt2run.cli.gpus import market_options
+from gpt2run.cli.market_options import market_options
 from gpt2run.errors import UserError
 
 KINDS = ("cloud-run-cpu", "cloud-run-l4", "gke", "gke-time-sharing", "gke-mps", "gke-mig")

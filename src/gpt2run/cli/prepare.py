@@ -53,7 +53,7 @@ def command(
 ) -> None:
     """Convert SOURCE into a bundle, which starts fast.
 
-    SOURCE is a checkpoint folder, an archive or a hub name.
+    SOURCE is a checkpoint folder, an archive, a gs:// URL or a hub name.
     """
     settings = settings_from(flags)
     if not corpus and (column or row_format or max_copied_words):

@@ -18,6 +18,7 @@ from pydantic import (
 
 from gpt2run.client.errors import ApiError
 from gpt2run.console.wording import excerpt
+from gpt2run.errors import UserError
 from gpt2run.text.template import FieldError, Filled, Template
 
 # Tokenizing blocks a worker, and this much takes about ten milliseconds at worst.
@@ -118,6 +119,11 @@ RESERVED_FIELDS = frozenset(
         *("stream_options", "suffix", "temperature", "top_k", "top_p", "truncate", "user"),
     )
 )
+
+
+def require_own_names(template: Template, source: object) -> None:
+    if taken := template.fields.keys() & RESERVED_FIELDS:
+        raise UserError(f"{source}: {min(taken)} is a request field; pick another name")
 
 
 class DeadlineFields(ModelFields):

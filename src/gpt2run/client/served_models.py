@@ -10,9 +10,11 @@ import msgspec
 
 from gpt2run import wire
 from gpt2run.client.channel import ask, connect
+from gpt2run.client.fields import require_own_names
 from gpt2run.engine.types import ModelCard, Refusal, Refused
 from gpt2run.errors import UserError
-from gpt2run.text.template import Template, bundled_template, read_template, template_files
+from gpt2run.text.template import Template
+from gpt2run.text.template_file import bundled_template, read_template, template_paths_by_model
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.text.vocabulary import Vocabulary
 
@@ -43,7 +45,6 @@ class ServedModels:
     def __init__(
         self,
         template: Path | None,
-        reserved_fields: frozenset[str],
         max_length: int | None = None,
         address: str | None = None,
     ) -> None:
@@ -51,11 +52,10 @@ class ServedModels:
         self._described: dict[str, tuple[ModelCard, str]] = {}
         self._tokenizers: dict[str, Tokenizer] = {}  # by key, least recently used first
         self._bundled: dict[str, Template] = {}
-        self._reserved_fields = reserved_fields
-        files = template_files(template)
+        files = template_paths_by_model(template)
         self._templates = {name: read_template(file) for name, file in files.items()}
         for name, each in self._templates.items():
-            self._require_own_names(each, files[name])
+            require_own_names(each, files[name])
 
     def names(self) -> list[str]:
         """It also learns the templates of models that only other workers have used."""
@@ -103,14 +103,10 @@ class ServedModels:
             return
         try:
             template = bundled_template(files, name)
-            self._require_own_names(template, f"the template of {name}")
+            require_own_names(template, f"the template of {name}")
         except UserError as error:
             raise Refused(Refusal("model_unavailable", str(error))) from None
         self._bundled[name] = template
-
-    def _require_own_names(self, template: Template, source: object) -> None:
-        if taken := template.fields.keys() & self._reserved_fields:
-            raise UserError(f"{source}: {min(taken)} is a request field; pick another name")
 
     def learn_vocabulary(self, key: str, vocabulary_json: bytes) -> Tokenizer:
         tokenizer = Tokenizer(msgspec.json.decode(vocabulary_json, type=Vocabulary))

@@ -1,7 +1,9 @@
 """Numbers, sizes and users' values in the words that messages use."""
 
+import difflib
 import math
 import textwrap
+from collections.abc import Collection
 
 
 def excerpt(value: object, length: int = 60) -> str:
@@ -55,3 +57,10 @@ def paragraph(text: str, first: str = "", rest: str = "") -> str:
     return textwrap.fill(
         printable(text), 80, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
+
+
+def nearest_or_all(name: str, known: Collection[str], quote: str = "") -> str:
+    """A hint for someone who has given a name that is not among these."""
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"did you mean {quote}{close[0]}{quote}?"
+    return f"there are {', '.join(sorted(known))}"

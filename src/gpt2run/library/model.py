@@ -1,10 +1,10 @@
 """`gpt2run.load`, and the model that it returns. These names are public."""
 
-import difflib
 import os
 from collections.abc import Generator
 from typing import Any, Self
 
+from gpt2run.console.wording import nearest_or_all
 from gpt2run.errors import UserError
 from gpt2run.library.errors import LoadError
 from gpt2run.library.own_runner import PATIENT, OwnRunner
@@ -64,8 +64,7 @@ def load(source: str | os.PathLike[str] | None = None, **settings: Any) -> Model
     for name in settings.keys() - known:
         if name in _SERVER_ONLY:
             raise LoadError(f"{name} is a setting of the server, and has no meaning here")
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(sorted(known))}"
+        hint = nearest_or_all(name, known)
         if name == "model":
             hint = "give the model as the first argument"
         raise LoadError(f"{name} is not a setting; {hint}")

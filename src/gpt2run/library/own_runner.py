@@ -1,6 +1,5 @@
 """A runner that belongs to this process: its life, and calls to it from any thread."""
 
-import difflib
 import os
 import threading
 import time
@@ -13,10 +12,11 @@ from typing import Any
 from gpt2run import wire
 from gpt2run.client.channel import RunnerGone, ask
 from gpt2run.client.errors import ApiError
-from gpt2run.client.fields import MOST_SAMPLES, RESERVED_FIELDS, ModelFields, parse_under
+from gpt2run.client.fields import MOST_SAMPLES, ModelFields, parse_under
 from gpt2run.client.generation import Generation, Order
 from gpt2run.client.request import GenerateExchange, GenerateRequest, exchange_for
 from gpt2run.client.served_models import ServedModels
+from gpt2run.console.wording import nearest_or_all
 from gpt2run.engine.types import Refused
 from gpt2run.errors import UserError
 from gpt2run.library.errors import LoadError, ModelClosedError, RequestError
@@ -60,7 +60,7 @@ class OwnRunner:
         self._trouble: str | None = None
         address = self._supervisor.address
         try:
-            models = ServedModels(settings.template, RESERVED_FIELDS, settings.max_length, address)
+            models = ServedModels(settings.template, settings.max_length, address)
             self._supervisor.wait_until_warm(models.learn_vocabulary)
             models.require_templates_used(models.names())
             self.template = models.get().template or Template()  # the default model's
@@ -149,8 +149,7 @@ def _require_known(fields: Mapping[str, Any], template: Template) -> None:
     known = {*GenerateRequest.model_fields, *template.fields} - {"stream"}
     if unknown := fields.keys() - known:
         name = min(unknown)
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(sorted(known))}"
+        hint = nearest_or_all(name, known)
         if name == "stream":
             hint = "call the model's stream method"
         raise RequestError(f"{name}: is not a field; {hint}", name)

@@ -9,11 +9,8 @@ from gpt2run.errors import UserError
 from gpt2run.host.decoding import decode_text
 from gpt2run.text.corpus_index import LONGEST_RUN, usable_index
 from gpt2run.text.filenames import BANNED_FILE, CORPUS_FILE, TEMPLATE_FILE
-from gpt2run.text.template import (
-    Template,
-    bundled_template,
-    files_of_template,
-)
+from gpt2run.text.template import Template
+from gpt2run.text.template_file import bundled_template, files_of_template
 
 # Windows hides the ending that a file has already, so people give it a second.
 TEMPLATE_NAMES = (TEMPLATE_FILE, f"{TEMPLATE_FILE}.txt", f"{TEMPLATE_FILE}.toml")

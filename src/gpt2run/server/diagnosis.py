@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from gpt2run.backend.native.build import NativeUnavailable, load_kernels
-from gpt2run.client.fields import RESERVED_FIELDS
+from gpt2run.client.fields import require_own_names
 from gpt2run.client.served_models import ServedModels
 from gpt2run.console.wording import counted, size_text
 from gpt2run.engine.types import KV_BLOCK
@@ -106,7 +106,7 @@ def _gpu(settings: Settings) -> Iterator[Finding]:
 def _model(settings: Settings) -> Iterator[Finding]:
     """Loads it and its template as `serve` would, with the same checks."""
     try:
-        models = ServedModels(settings.template, RESERVED_FIELDS)
+        models = ServedModels(settings.template)
         catalogue = Catalogue(settings)
         card = catalogue.fetch(catalogue.default).card
         catalogue.open(card.name).close()
@@ -132,8 +132,7 @@ def _require_usable(template: Template, entry: Entry, vocabulary_json: bytes) ->
     from gpt2run.constraints.pattern import PatternCompiler
 
     name = entry.card.name
-    if taken := template.fields.keys() & RESERVED_FIELDS:
-        raise UserError(f"the template of {name}: {min(taken)} is a request field; rename it")
+    require_own_names(template, f"the template of {name}")
     hashes = {CORPUS_FILE: entry.corpus_file} if entry.corpus_file else {}
     require_enforceable(template, hashes, name)
     if template.pattern:

@@ -27,13 +27,13 @@ from gpt2run.models.bundle.tensors import as_checkpoint
 from gpt2run.models.filenames import VOCABULARY, step_of
 from gpt2run.models.formats.checkpoint import open_checkpoint
 from gpt2run.models.formats.stored import Checkpoint
-from gpt2run.models.reading import read_model
+from gpt2run.models.read_model import read_model
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import resolve
 from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
 from gpt2run.text.template import Template
 from gpt2run.text.tokenizer import Tokenizer
-from gpt2run.training import base, held_out
+from gpt2run.training import base_model, held_out
 from gpt2run.training.corpus import START_OF_TEXT, Corpus
 from gpt2run.training.history import HISTORY_FILE, PLOT_FILE, Best, History, read_history
 from gpt2run.training.interruptions import save_on_signals, writing_to
@@ -79,8 +79,8 @@ def finetune(
         start = _last_step(out, history) if resuming else source
         with scratch_folder(cache_dir) as scratch:
             model = read_model(resolve.fetch(start, scratch), scratch)
-            checkpoint = base.as_run(_as_checkpoint(model))
-            base.require_trainable(checkpoint)
+            checkpoint = base_model.as_run(_as_checkpoint(model))
+            base_model.require_trainable(checkpoint)
             done = _steps_done(checkpoint) if resuming else 0
             if done >= training.steps:
                 log.info("%s is at step %d already; raise --steps to go on", out, done)
@@ -90,16 +90,16 @@ def finetune(
             form = corpus.format
             rules = template_text(corpus, form, tokenizer, shape.n_ctx, out.name) if form else None
             with writing_to(cache_dir):
-                base.write_description(checkpoint, work / "124M")
+                base_model.write_description(checkpoint, work / "124M")
                 if not resuming:
-                    base.write_weights(checkpoint, work / "124M" / "model.ckpt")
+                    base_model.write_weights(checkpoint, work / "124M" / "model.ckpt")
             with writing_to(out):
                 if resuming:
                     log.info("Resuming %s from step %d", out, done)
-                    base.write_pointer(out / checkpoint.label)
+                    base_model.write_pointer(out / checkpoint.label)
                     (out / "counter").write_text(f"{done}\n")
                 else:
-                    base.write_description(checkpoint, out)
+                    base_model.write_description(checkpoint, out)
                 if rules:
                     write_rules(out, corpus, rules, resuming)
                 history.write(out)
@@ -154,7 +154,7 @@ def _outcome(out: Path, step: int, history: History) -> Outcome:
         return Outcome(step, None)
     if history.format:
         with writing_to(out):
-            base.write_pointer(out / best.label)
+            base_model.write_pointer(out / best.label)
     return Outcome(step, best)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpt2run.host.tensorflow_import import tf
 from gpt2run.models.shape import Shape
-from gpt2run.training.base import hparams
+from gpt2run.training.base_model import hparams
 
 TEMPERATURE, TOP_P = 0.8, 0.95
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
-from gpt2run.text.template import read_template
+from gpt2run.text.template_file import read_template
 from gpt2run.training.corpus import Corpus
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,6 @@ from flask import Flask
 from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from gpt2run.client.fields import RESERVED_FIELDS
 from gpt2run.client.request import GenerateRequest
 from gpt2run.client.served_models import ServedModels
 from gpt2run.settings import Settings
@@ -41,7 +40,7 @@ def build_app(settings: Settings) -> Flask:
     app.after_request(to_page.link_to_the_page)
     app.register_error_handler(Exception, error_response)
 
-    models = ServedModels(settings.template, RESERVED_FIELDS, settings.max_length)
+    models = ServedModels(settings.template, settings.max_length)
     app.extensions["gpt2run.models"] = models
     GenerateRequest.parse({})  # builds its validator once, for every worker to inherit
     api = Api(settings, models)

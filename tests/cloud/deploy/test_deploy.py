@@ -17,7 +17,7 @@ from gpt2run.cli import main
 from gpt2run.cloud.deploy.bill import summary
 from gpt2run.cloud.manifests.presets import CPU_124M
 from gpt2run.models.bundle.reader import read_manifest
-from gpt2run.text.template import read_template, template_files
+from gpt2run.text.template_file import read_template, template_paths_by_model
 from tests.cloud.commands import MARKET, report
 from tests.deploy.fakes import Tools
 from tests.deploy.gcloud import command_problems, commands_in
@@ -351,5 +351,5 @@ def test_a_given_template_takes_its_banned_words_along(project, bundle, tmp_path
     done = project.deploy(bundle, "--template", template, "--out", tmp_path / "out")
     assert done.exit_code == 0, done.output
     words.unlink()
-    [copy] = template_files(tmp_path / "out/model/templates").values()
+    [copy] = template_paths_by_model(tmp_path / "out/model/templates").values()
     assert read_template(copy).banned == ["darn"]

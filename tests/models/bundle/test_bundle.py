@@ -21,7 +21,7 @@ from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, VOCABULARY, WEIGHTS
 from gpt2run.prepare import prepare
 from gpt2run.settings import load_settings
 from gpt2run.text.corpus_index import CorpusIndex
-from gpt2run.text.template import bundled_template
+from gpt2run.text.template_file import bundled_template
 from gpt2run.text.tokenizer import Tokenizer
 from tests.support.backends import KERNELS, all_logits, backend_for, fetched
 from tests.support.checkpoints import SHAPE, edit_json

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import gpt2run
-from gpt2run.client.fields import RESERVED_FIELDS
+from gpt2run.client.fields import require_own_names
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import decode_text
 from gpt2run.models.bundle.reader import BundleManifest, read_manifest
@@ -16,12 +16,8 @@ from gpt2run.models.rule_files import bundled_rule_files, require_enforceable, t
 from gpt2run.prepare import prepare
 from gpt2run.settings import Settings, variable
 from gpt2run.text.filenames import BANNED_FILE, TEMPLATE_FILE
-from gpt2run.text.template import (
-    Template,
-    files_of_template,
-    read_template,
-    template_files,
-)
+from gpt2run.text.template import Template
+from gpt2run.text.template_file import files_of_template, read_template, template_paths_by_model
 
 PACKAGE = Path(gpt2run.__file__).parent
 # The wheel has these in image/ beside this file, and a checkout at its top.
@@ -68,7 +64,7 @@ def write_folder(
         for name, source in sources.items()
     }
     baked = {"model": ",".join(f"{name}=/app/model/bundles/{name}" for name in sources)}
-    files = template_files(settings.template)
+    files = template_paths_by_model(settings.template)
     for name in sources:
         if file := files.get(name) or files.get(None):
             (folder / "model/templates").mkdir(exist_ok=True)
@@ -90,8 +86,7 @@ def served_template(folder: Path, name: str, given: Template | None) -> Template
     files = bundled_rule_files(bundle, read_manifest(bundle).files)
     if template := given or template_among(files, name):
         require_enforceable(template, files, name)
-        if taken := template.fields.keys() & RESERVED_FIELDS:
-            raise UserError(f"the template of {name}: {min(taken)} is a request field; rename it")
+        require_own_names(template, f"the template of {name}")
     return template
 
 

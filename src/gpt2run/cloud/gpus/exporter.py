@@ -12,7 +12,7 @@ from prometheus_client.samples import Sample
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.files import read_text
+from gpt2run.models.text_files import read_text
 
 ENGINE_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
 GPU_UTIL = "DCGM_FI_DEV_GPU_UTIL"

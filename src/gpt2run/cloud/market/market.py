@@ -20,7 +20,7 @@ from gpt2run.cloud.market.tables import (
 )
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.files import read_text
+from gpt2run.models.text_files import read_text
 
 HOURS_A_MONTH = 730
 Tables = TypeVar("Tables", Prices, HardwareTable)

@@ -20,7 +20,6 @@ from gpt2run.models.bundle.layout import weights_bytes
 from gpt2run.models.bundle.reader import BundleManifest, is_bundle, read_manifest
 from gpt2run.models.bundle.screen import screen_bytes
 from gpt2run.models.filenames import MANIFEST, NANOGPT_FILE, WEIGHT_FILES, step_of
-from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.config import read_shape
 from gpt2run.models.formats.nanogpt import read_nanogpt
 from gpt2run.models.formats.transformers_export import read_transformers_export
@@ -28,6 +27,7 @@ from gpt2run.models.precision import Precision, choose_precision
 from gpt2run.models.rule_files import bundled_rule_files, read_rule_files, template_among
 from gpt2run.models.shape import Shape
 from gpt2run.models.sources import archive, local, resolve
+from gpt2run.models.text_files import broken, read_json
 
 
 def _gpt2(width: int, layers: int) -> Shape:

@@ -17,9 +17,9 @@ from gpt2run.errors import UserError
 from gpt2run.models.bundle.layout import layout, logical_tensors, weights_bytes
 from gpt2run.models.bundle.screen import screen_bytes
 from gpt2run.models.filenames import BUNDLE_FILES, MANIFEST, SCREEN, VOCABULARY, WEIGHTS
-from gpt2run.models.files import broken, read_json
 from gpt2run.models.precision import Precision, Wanted
 from gpt2run.models.shape import Shape
+from gpt2run.models.text_files import broken, read_json
 from gpt2run.text.filenames import TEMPLATE_FILE
 from gpt2run.text.vocabulary import Vocabulary
 

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from gpt2run.console.wording import excerpt
-from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.stored import StoredModel
 from gpt2run.models.formats.tokenizer_options import read_options, text_of
 from gpt2run.models.formats.turn_marker import declared_turn_marker
+from gpt2run.models.text_files import broken, read_json
 from gpt2run.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,6 @@ import numpy as np
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES
-from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
 from gpt2run.models.formats.transformers_export import (
     by_openai_names,
@@ -21,6 +20,7 @@ from gpt2run.models.formats.transformers_export import (
 )
 from gpt2run.models.shape import Floats
 from gpt2run.models.sources import hub, local
+from gpt2run.models.text_files import broken, read_json
 
 _EXPECTED = "a LoRA adapter that can be merged"
 # These matter only in training, or show in which tensors were saved. Any other must be unset.

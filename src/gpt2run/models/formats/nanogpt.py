@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from gpt2run.console.wording import excerpt
-from gpt2run.models.files import broken
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
 from gpt2run.models.formats.torch_file import read_torch_record
 from gpt2run.models.formats.transformers_export import by_openai_names
+from gpt2run.models.text_files import broken
 
 _SIZES = {
     "n_layer": "n_layer",

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from gpt2run.console.wording import size_text
 from gpt2run.errors import UserError
 from gpt2run.models.filenames import step_of
-from gpt2run.models.files import broken, read_json, read_text
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
+from gpt2run.models.text_files import broken, read_json, read_text
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ import msgspec
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.models.filenames import VOCABULARY
-from gpt2run.models.files import broken, read_json, read_text
 from gpt2run.models.formats.tokenizer_options import (
     Marker,
     as_exported,
@@ -19,6 +18,7 @@ from gpt2run.models.formats.tokenizer_options import (
     stages,
     text_of,
 )
+from gpt2run.models.text_files import broken, read_json, read_text
 from gpt2run.text.vocabulary import (
     BYTE_OF_CHARACTER,
     END_OF_TEXT,

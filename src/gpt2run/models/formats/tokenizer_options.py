@@ -7,7 +7,7 @@ import msgspec
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.files import broken, read_json
+from gpt2run.models.text_files import broken, read_json
 from gpt2run.text.tokenizer import PIECES, Tokenizer
 from gpt2run.text.vocabulary import END_OF_TEXT, AddedToken, Vocabulary
 

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.files import broken
 from gpt2run.models.formats.stored import StoredTensor
+from gpt2run.models.text_files import broken
 
 _EXPECTED = "a PyTorch state dict"
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
 from gpt2run.models.filenames import WEIGHT_FILES
-from gpt2run.models.files import broken, read_json
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
 from gpt2run.models.formats.torch_file import read_torch_file
+from gpt2run.models.text_files import broken, read_json
 
 # Options of GPT2Config that change the arithmetic, with the values that we can honour.
 _SUPPORTED: dict[str, tuple[object, ...]] = {

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gpt2run.models.files import read_text
 from gpt2run.models.formats.tokenizer_options import read_options, text_of
+from gpt2run.models.text_files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from gpt2run.console.progress import progress
 from gpt2run.console.wording import excerpt, size_text
 from gpt2run.errors import UserError
 from gpt2run.models.filenames import is_archive
-from gpt2run.models.files import broken
+from gpt2run.models.text_files import broken
 
 MOST_BYTES = 32 * 10**9  # five steps of 1558M
 MOST_MEMBERS = 10_000

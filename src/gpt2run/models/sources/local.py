@@ -13,8 +13,8 @@ from gpt2run.models.filenames import (
     marks_a_model,
     step_of,
 )
-from gpt2run.models.files import broken, read_json
 from gpt2run.models.sources.search import only_model
+from gpt2run.models.text_files import broken, read_json
 
 DEEPEST_LEVEL = 8
 MOST_FOLDERS = 5000

@@ -1,0 +1,120 @@
+"""Reads templates from their files, on a disk or in a bundle."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gpt2run.console.wording import excerpt, nearest_or_all
+from gpt2run.errors import UserError
+from gpt2run.host.decoding import NotText, decode_text
+from gpt2run.text.chat import Chat
+from gpt2run.text.filenames import BANNED_FILE, TEMPLATE_FILE
+from gpt2run.text.template import Page, Rule, Template
+
+_FILE_NAME = re.compile(r"(.+?)(\.toml)+(\.txt)?", re.IGNORECASE)  # Notepad adds the .txt
+
+
+def template_paths_by_model(path: Path | None) -> dict[str | None, Path]:
+    """By the name of the model that each is for. None stands for every model."""
+    if not path or not path.is_dir():
+        return {None: path} if path else {}
+    try:
+        files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    except OSError as error:
+        raise UserError(f"cannot list the templates in {path}: {error.strerror}") from None
+    found: dict[str | None, Path] = {}
+    for file in files:
+        if (named := _FILE_NAME.fullmatch(file.name)) and found.setdefault(named[1], file) != file:
+            raise UserError(f"{found[named[1]]} and {file} are for the same model; remove one")
+    for file in files:
+        name = file.name.partition(".")[0]
+        is_a_copy = any(file.name.startswith(f"{model}.") for model in found)
+        if not is_a_copy and _is_misnamed_template(file):
+            raise UserError(f"{file} would not be used as a template; name it {name}.toml")
+    if not found:
+        names = excerpt(", ".join(file.name for file in files), 200) if files else "nothing"
+        raise UserError(f"{path}: expected templates named MODEL.toml, found {names}")
+    return found
+
+
+def _is_misnamed_template(file: Path) -> bool:
+    """A folder of templates may also hold notes, and the files that they name."""
+    try:
+        small = file.is_file() and file.stat().st_size < 2**20
+        keys = tomllib.loads(decode_text(file.read_bytes())) if small else {}
+    except (OSError, ValueError):
+        keys = {}
+    return ".toml" in file.name.lower() or not keys.keys().isdisjoint(Template.__struct_fields__)
+
+
+def read_template(path: Path) -> Template:
+    return bundled_template(files_of_template(path), path.name)
+
+
+def files_of_template(path: Path) -> dict[str, bytes]:
+    """A valid template as it travels in a bundle: as TEMPLATE_FILE, with the file that it names."""
+    files: dict[str, bytes] = {}
+
+    def read(file: Path, bundled_as: str) -> bytes:
+        try:
+            files[bundled_as] = file.read_bytes()
+        except OSError as error:
+            raise UserError(f"cannot read the template {path}: {error.strerror}: {file}") from None
+        return files[bundled_as]
+
+    def read_banned(name: str) -> bytes:
+        return read(path.parent / os.path.expanduser(name), BANNED_FILE)
+
+    _parse(read(path, TEMPLATE_FILE), read_banned, str(path))
+    return files
+
+
+def bundled_template(files: Mapping[str, bytes], model: str) -> Template:
+    """The other way round."""
+    return _parse(
+        files.get(TEMPLATE_FILE, b""), lambda _: files.get(BANNED_FILE, b""), f"of {model}"
+    )
+
+
+def _parse(data: bytes, read_banned: Callable[[str], bytes], place: str) -> Template:
+    try:
+        values = tomllib.loads(decode_text(data))
+        if not values:  # which would serve the model without its rules
+            raise ValueError("it is empty")
+        if isinstance(name := values.get("banned"), str):
+            values["banned"] = _banned_words(read_banned(name), name)
+        _require_known(values.get("page"), Page, " in [page]")
+        _require_known(values.get("chat"), Chat, " in [chat]")
+        _require_known(values, Template, "")
+        rules = values.get("fields")
+        for name, rule in rules.items() if isinstance(rules, dict) else ():
+            _require_known(rule, Rule, f" in [fields.{name}]")
+        return msgspec.convert(values, Template)
+    except NotText as error:
+        raise UserError(f"the template {place}: expected TOML, found {error}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"the template {place} is not TOML: {error}") from None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UserError(f"the template {place}: {str(error).replace('`$.', '`')}") from None
+
+
+def _banned_words(data: bytes, file_name: str) -> list[str]:
+    try:
+        lines = map(str.strip, decode_text(data).splitlines())
+    except NotText as error:
+        raise ValueError(f"{file_name}: expected a word on each line, found {error}") from None
+    if not (words := [line for line in lines if line and not line.startswith("# ")]):
+        raise ValueError(f"{file_name} holds no words")
+    return words
+
+
+def _require_known(table: object, kind: type[Struct], where: str) -> None:
+    keys = kind.__struct_fields__
+    if isinstance(table, dict) and (unknown := table.keys() - keys):
+        hint = nearest_or_all(min(unknown), keys, quote="`")
+        raise ValueError(f"there is no key {excerpt(min(unknown))}{where}; {hint}")
