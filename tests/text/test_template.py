@@ -56,7 +56,7 @@ def test_a_file_saved_on_windows(encoding, tmp_path):
     ("text", "message"),
     [
         ('promt = "a"', "no key 'promt'; did you mean `prompt`"),
-        ("[fields.a]\nx = 1", r"no key 'x' in \[fields.a\]; the keys are default, "),
+        ("[fields.a]\nx = 1", r"no key 'x' in \[fields.a\]; there are allowed, default, "),
         ('length = "9"', "Expected `int.*got `str` - at `length`"),
         ('prompt = "{a}"', r"needs a table \[fields.a\]"),
         ('prompt = "{prefix.x}"', "no plain field name"),
