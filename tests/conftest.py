@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from pathlib import Path
 
 # Before anything imports a Google client. Tests of Cloud Storage name their own emulator.
@@ -18,6 +19,8 @@ for name in list(os.environ):
 # Kept between runs, since it holds the compiled kernels.
 CACHE = Path(__file__).parents[1] / "build" / "test-cache"
 os.environ["GPT2RUN_CACHE_DIR"] = str(CACHE)
+# A script's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
