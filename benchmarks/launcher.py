@@ -104,16 +104,16 @@ class Service:
 class Server(Service):
     """`with Server(model=...) as server`. Each setting that is not None becomes a flag.
 
-    `revision` runs that commit's source instead, and `under` is a command to run it under.
+    `revision` runs that commit instead, and `under` is a command to run it under.
     """
 
     def __init__(
         self, revision: str = "", under: Sequence[object] = (), **settings: object
     ) -> None:
         flags = [_flag(name, value) for name, value in settings.items() if value is not None]
+        program, variables = _install(revision) if revision else (GPT2RUN, {})
         super().__init__(
-            lambda port: [*under, *GPT2RUN, "serve", f"--port={port}", *flags],
-            _variables_for(revision) if revision else {},
+            lambda port: [*under, *program, "serve", f"--port={port}", *flags], variables
         )
 
     def occupancy(self) -> tuple[int, int]:
@@ -134,10 +134,14 @@ def _flag(name: str, value: object) -> str:
     return f"{flag(name)}={value}"
 
 
-def _variables_for(revision: str) -> dict[str, str]:
-    folder = BUILD / "revisions" / revision
+def _install(revision: str) -> tuple[list[str], dict[str, str]]:
+    """That commit's command and variables. It gets the packages that it pinned, not today's."""
+    commit = subprocess.check_output(["git", "rev-parse", revision], cwd=ROOT, text=True).strip()
+    folder = BUILD / "revisions" / commit
     if not folder.exists():
-        source = subprocess.check_output(["git", "archive", revision, "src"], cwd=ROOT)
+        source = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         folder.mkdir(parents=True)
         subprocess.run(["tar", "-x"], input=source, cwd=folder, check=True)
-    return {"PYTHONPATH": str(folder / "src"), f"{PREFIX}CACHE_DIR": str(folder / "cache")}
+    setup = ["make", "setup", f"PYTHON={sys.executable}"]
+    subprocess.run(setup, cwd=folder, stdout=sys.stderr, check=True)
+    return [str(folder / ".venv/bin/gpt2run")], {f"{PREFIX}CACHE_DIR": str(folder / "cache")}
