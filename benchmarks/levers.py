@@ -21,10 +21,11 @@ from gpt2run.runner.catalogue import Catalogue
 from gpt2run.settings import load_settings
 
 ROUNDS = 7
-WORK = {
-    "100 tokens, top-k 40": {"length": 100, "top_k": 40},
-    "100 tokens, temperature 1": {"length": 100, "temperature": 1},
-    "100 tokens, greedy": {"length": 100, "temperature": 0},
+WORK: dict[str, tuple[int, dict[str, int]]] = {  # the clients, and what each asks for
+    "1 client, top-k 40": (1, {"length": 100, "top_k": 40}),
+    "1 client, temperature 1": (1, {"length": 100, "temperature": 1}),
+    "1 client, greedy": (1, {"length": 100, "temperature": 0}),
+    "16 clients, top-k 40": (16, {"length": 100, "top_k": 40}),
 }
 
 
@@ -61,18 +62,20 @@ def main() -> None:
             for settings in ({}, {"speculation": False}, {"model": without_screen()})
         )
         rows, short, equal, compared = [], prompts(12), 0, 0
-        for title, fields in WORK.items():
+        for title, (clients, fields) in WORK.items():
             seconds: dict[Server, list[float]] = {server: [] for server in (ours, *others)}
-            for seed, prefix in enumerate(itertools.islice(short, ROUNDS)):
-                texts = set()
+            for seed in range(ROUNDS):
+                requests = [fields | {"prefix": next(short), "seed": seed} for _ in range(clients)]
+                texts = []
                 for server in reversed(seconds) if seed % 2 else seconds:
-                    load = closed_loop(server.port, [fields | {"prefix": prefix, "seed": seed}], 1)
+                    load = closed_loop(server.port, requests, clients)
                     seconds[server].append(load.seconds)
-                    texts.add(load.replies[0].json()["text"])
-                equal, compared = equal + (len(texts) == 1), compared + 1
+                    texts.append([reply.json()["text"] for reply in load.replies])
+                equal += sum(len(set(each)) == 1 for each in zip(*texts, strict=True))
+                compared += clients
             gains = (sum(seconds[other]) / sum(seconds[ours]) for other in others)
             rows.append([title, *(f"{gain:.2f}" for gain in gains)])
-        print(markdown_table(["1 client", "Speculation's gain", "Screening's gain"], rows))
+        print(markdown_table(["100 tokens", "Speculation's gain", "Screening's gain"], rows))
         print(f"{equal} of {compared} texts are the same with each lever on and off.")
 
         def time(prefix: str, **fields: int) -> float:
