@@ -114,7 +114,9 @@ static void check_screen(Machine machine, int rows, int inputs, int vocabulary) 
   Floats whole(size_t(rows) * outputs), screened(whole), plain(whole);
   linear(machine, layer, x.data(), rows, nullptr, whole.data());
   screen(machine, layer, copies, x.data(), rows, screened.data());
-  screen({kReference, Pool::of(1)}, layer, copies, x.data(), rows, plain.data());
+  for (int r = 0; r < rows; ++r) {  // alone, since a row's candidates must not depend on its batch
+    screen({kReference, Pool::of(1)}, layer, copies, &x[r * width], 1, &plain[r * outputs]);
+  }
   int scored = 0;
   for (size_t i = 0; i < whole.size(); ++i) {
     if (int(i % outputs) >= vocabulary) continue;
@@ -194,7 +196,7 @@ int main() {
     for (int rows : {1, 2, 3, 4, 5, 13, 17, 67}) {
       for (bool extreme : {false, true}) check_linear(machine, rows, 129 + rows, 200 - rows, extreme);
     }
-    for (int rows : {1, 2, 3, 6}) check_screen(machine, rows, 63 + rows, 700 + rows);
+    for (int rows : {1, 2, 3, 6, 16, 35}) check_screen(machine, rows, 63 + rows, 700 + rows);
     for (int size : {1, 24, 64, 80}) {
       for (float spread : {1.0f, 1e5f}) check_attend(machine, 2, size, 66 + size % 7, spread);
     }

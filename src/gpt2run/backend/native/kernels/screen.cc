@@ -11,6 +11,8 @@ namespace {
 constexpr int kRowsPerPass = 64, kStripsPerTask = 8;
 constexpr int kSampleEvery = 16;  // of the scores, to find the candidates' floor
 constexpr int kParts = 2;         // of a row's candidates, so that one row still uses two threads
+constexpr int kGroup = 16;        // rows that gather a common candidate's weights only once
+using Voters = uint16_t;          // a bit for each row of a group that has a token as a candidate
 
 using Words = uint32_t __attribute__((vector_size(16)));
 
@@ -129,18 +131,38 @@ void screen(Machine machine, const Linear& layer, const Screen& screen, const fl
     counts[r] = count;
   });
 
+  // Each token stays only in the list of the first row in its group that has it.
+  const int groups = (rows + kGroup - 1) / kGroup;
+  Voters* all_voters = scratch<Voters, struct Votes>(size_t(groups) * outputs);
+  std::fill_n(all_voters, size_t(groups) * outputs, 0);
+  for (int r = 0; r < rows; ++r) {
+    Voters* voters = all_voters + size_t(r / kGroup) * outputs;
+    int32_t* ids = all_ids + size_t(r) * stride;
+    int kept = 0;
+    for (int i = 0; i < counts[r]; ++i) {
+      const int id = ids[kept] = ids[i];
+      kept += !voters[id];
+      voters[id] |= 1 << r % kGroup;
+    }
+    counts[r] = kept;
+  }
+
   machine.pool.run(rows * kParts, [&](int task) {
-    const int r = task / kParts;
+    const int r = task / kParts, sharing = std::min(rows - r, kGroup - r % kGroup);
+    const Voters* voters = all_voters + size_t(r / kGroup) * outputs;
     uint8_t* strip = scratch<uint8_t, struct Gathered>(size_t(inputs) * kBlock);
     for (int first = task % kParts * kBlock; first < counts[r]; first += kParts * kBlock) {
       const int32_t* ids = all_ids + size_t(r) * stride + first;
-      alignas(64) float sums[kBlock], scale[kBlock], bias[kBlock], logits[kBlock];
+      alignas(64) float sums[kGroup][kBlock], scale[kBlock], bias[kBlock], logits[kGroup][kBlock];
       for (int o = 0; o < kBlock; ++o) scale[o] = layer.scale[ids[o]], bias[o] = layer.bias[ids[o]];
       gather(screen.rows, inputs, ids, strip);
-      kernels.multiply(strip, quantised + r, blocks, rows, 1, sums);
-      kernels.finish(sums, scale, bias, false, nullptr, logits);
+      kernels.multiply(strip, quantised + r, blocks, rows, sharing, sums[0]);
+      for (int s = 0; s < sharing; ++s) kernels.finish(sums[s], scale, bias, false, nullptr, logits[s]);
       for (int o = 0; o < std::min(kBlock, counts[r] - first); ++o) {
-        out[size_t(r) * outputs + ids[o]] = logits[o];
+        for (unsigned left = voters[ids[o]] >> r % kGroup; left; left &= left - 1) {
+          const int s = __builtin_ctz(left);
+          out[size_t(r + s) * outputs + ids[o]] = logits[s][o];
+        }
       }
     }
   });
