@@ -10,7 +10,7 @@ from benchmarks.harness import closed_loop, ratio, stock_tokenizer
 from benchmarks.launcher import Server
 from benchmarks.levers import prompts
 
-ROUNDS = 5
+ROUNDS = 15
 COMMON = ["the", "a", "and", "in", "it", "he", "was", "to be"]
 ITEM = r" (?P<name>[A-Z][a-z]{2,9}), aged (?P<age>[1-9][0-9])\."
 
