@@ -11,8 +11,10 @@ namespace {
 constexpr int kRowsPerPass = 64, kStripsPerTask = 8;
 constexpr int kSampleEvery = 16;  // of the scores, to find the candidates' floor
 constexpr int kParts = 2;         // of a row's candidates, so that one row still uses two threads
-constexpr int kGroup = 16;        // rows that gather a common candidate's weights only once
-using Voters = uint16_t;          // a bit for each row of a group that has a token as a candidate
+
+// A group of rows gathers a common candidate's weights only once.
+using RowMask = uint16_t;  // a bit for each row of the group that has a token as a candidate
+constexpr int kGroup = 8 * sizeof(RowMask);
 
 using Words = uint32_t __attribute__((vector_size(16)));
 
@@ -133,23 +135,23 @@ void screen(Machine machine, const Linear& layer, const Screen& screen, const fl
 
   // Each token stays only in the list of the first row in its group that has it.
   const int groups = (rows + kGroup - 1) / kGroup;
-  Voters* all_voters = scratch<Voters, struct Votes>(size_t(groups) * outputs);
-  std::fill_n(all_voters, size_t(groups) * outputs, 0);
+  RowMask* all_masks = scratch<RowMask, struct RowMasks>(size_t(groups) * outputs);
+  std::fill_n(all_masks, size_t(groups) * outputs, 0);
   for (int r = 0; r < rows; ++r) {
-    Voters* voters = all_voters + size_t(r / kGroup) * outputs;
+    RowMask* masks = all_masks + size_t(r / kGroup) * outputs;
     int32_t* ids = all_ids + size_t(r) * stride;
     int kept = 0;
     for (int i = 0; i < counts[r]; ++i) {
       const int id = ids[kept] = ids[i];
-      kept += !voters[id];
-      voters[id] |= 1 << r % kGroup;
+      kept += !masks[id];
+      masks[id] |= 1 << r % kGroup;
     }
     counts[r] = kept;
   }
 
   machine.pool.run(rows * kParts, [&](int task) {
     const int r = task / kParts, sharing = std::min(rows - r, kGroup - r % kGroup);
-    const Voters* voters = all_voters + size_t(r / kGroup) * outputs;
+    const RowMask* masks = all_masks + size_t(r / kGroup) * outputs;
     uint8_t* strip = scratch<uint8_t, struct Gathered>(size_t(inputs) * kBlock);
     for (int first = task % kParts * kBlock; first < counts[r]; first += kParts * kBlock) {
       const int32_t* ids = all_ids + size_t(r) * stride + first;
@@ -159,7 +161,7 @@ void screen(Machine machine, const Linear& layer, const Screen& screen, const fl
       kernels.multiply(strip, quantised + r, blocks, rows, sharing, sums[0]);
       for (int s = 0; s < sharing; ++s) kernels.finish(sums[s], scale, bias, false, nullptr, logits[s]);
       for (int o = 0; o < std::min(kBlock, counts[r] - first); ++o) {
-        for (unsigned left = voters[ids[o]] >> r % kGroup; left; left &= left - 1) {
+        for (unsigned left = masks[ids[o]] >> r % kGroup; left; left &= left - 1) {
           const int s = __builtin_ctz(left);
           out[size_t(r + s) * outputs + ids[o]] = logits[s][o];
         }
