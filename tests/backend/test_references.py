@@ -12,9 +12,11 @@ from gpt2run.training import base_model
 from tests.support.backends import VECTOR_KERNELS, all_logits, backend_for
 from tests.support.fakes import Rig
 from tests.support.models import tiny_shape, write_transformers
-from tests.support.reference import gpt2_simple_greedy, transformers_output
+from tests.support.reference import gpt2_simple_greedy, run_reference, transformers_output
 
 PROMPT = "The lighthouse keeper opened the door and"
+# On a text that repeats, float32's rounding alone makes transformers' logits differ by over 1e-3
+# from one instruction set to another. So the comparison uses prose.
 PASSAGE = (
     f"{PROMPT} found the harbour empty. Every boat had gone out before dawn, although the glass "
     "was falling and the old men on the quay had said that no good would come of it."
@@ -39,6 +41,12 @@ def assert_matches_transformers(backend, folder, token_ids, scratch):
     logits, greedy = transformers_output(folder, token_ids, scratch, new_tokens=20)
     assert np.abs(all_logits(backend, token_ids) - logits).max() < 1e-3
     assert Rig(backend, max_batch=1).complete(Job([token_ids], 20, GREEDY)) == greedy
+
+
+def test_the_reference_runs_on_one_thread_whatever_the_shell_asks_for(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("MKL_NUM_THREADS", "2")
+    assert run_reference("import torch; print(torch.get_num_threads())").strip() == "1"
 
 
 def test_gpt2_matches_transformers(float32, tokenizer, real_model, tmp_path):

@@ -1,6 +1,7 @@
 """Runs transformers and gpt-2-simple, each in a process of its own, as the references."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,10 @@ import pytest
 from tests.support.server import ROOT
 
 REFERENCE = ROOT / ".venv-reference" / "bin"
+# When two threads make torch's first call to `tanh` or its like, MKL now and then gives one of them
+# a low-accuracy kernel, which moves GPT-2's logits by over 1e-3:
+# https://github.com/pytorch/pytorch/issues/188792
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 _LOGITS = """
 import json, sys, numpy, torch, transformers
@@ -32,9 +37,10 @@ print(json.dumps(gpt2.generate(session, checkpoint_dir=parent, run_name=name, pr
 """
 
 
-def run_python(python, script, *arguments):
+def run_python(python, script, *arguments, **variables):
     command = [str(python), "-c", script, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
+    env = os.environ | variables
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
@@ -42,7 +48,7 @@ def run_python(python, script, *arguments):
 def run_reference(script, *arguments):
     if not (REFERENCE / "python").exists():
         pytest.skip("`make reference` installs transformers, which this test compares with")
-    return run_python(REFERENCE / "python", script, *arguments)
+    return run_python(REFERENCE / "python", script, *arguments, **ONE_THREAD)
 
 
 def transformers_output(folder, token_ids, scratch, new_tokens=0):
