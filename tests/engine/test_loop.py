@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2run.engine.scheduler import SHORTER_CHUNK
+from gpt2run.engine.admission.costs import SHORTER_CHUNK
 from gpt2run.engine.types import PREFILL_CHUNK, Job, Refused, Shown, Verdict
 from gpt2run.sampling import Sampling
 from tests.support.fakes import Rig, SumBackend, card_of, sums

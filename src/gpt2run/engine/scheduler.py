@@ -12,9 +12,6 @@ from gpt2run.engine.residency import Load, Residency
 from gpt2run.engine.sequence import Sequence, SequenceGroup
 
 SHORT_PROMPT = 32
-# A chunk is no longer than this if several prompts share it, since each waits for all of it, or if
-# its prompt is scored, since each token then holds a whole row of logits.
-SHORTER_CHUNK = 64
 
 Step = list[tuple[Sequence, int]]  # each sequence, with the number of tokens to feed it
 
@@ -84,9 +81,10 @@ class Scheduler:
         soon = sum(each.length <= SHORT_PROMPT for each in itertools.chain(*prefilling.values()))
         streams = sum(map(len, steps.values())) + max(0, soon - 1) if steps else 0
         for name, sequences in prefilling.items():
-            chunk = self._costs.prefill_chunk(sequences[0].group.model, streams)
-            if sequences[1:] or sequences[0].scores_prompt:
-                chunk = min(chunk, SHORTER_CHUNK)
+            first = sequences[0]
+            chunk = self._costs.prefill_chunk(
+                first.group.model, streams, len(sequences), first.scores_prompt
+            )
             steps.setdefault(name, []).extend(_share_prefill(sequences, chunk))
         return Round(steps, load)
 

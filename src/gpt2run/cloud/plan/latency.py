@@ -129,9 +129,10 @@ def _crowded_prefill_steps(container: Container) -> float:
     (model, costs), (prompt_tokens, new_tokens) = _costs(container), container.lengths
     beside_streams = 0  # of the prompt's tokens
     for streams in range(container.max_batch - 1, 0, -1):
-        chunk = costs.prefill_chunk(model, streams)
+        chunk = costs.prefill_chunk(model, streams, prompts=container.max_batch - streams)
         beside_streams = (new_tokens - 1) * chunk
         if beside_streams >= streams * prompt_tokens:
             return prompt_tokens / chunk
     shared_steps = new_tokens - 1 if beside_streams else 0
-    return shared_steps + (prompt_tokens - beside_streams) / model.prefill_chunk
+    chunk = costs.prefill_chunk(model, 0, prompts=container.max_batch)
+    return shared_steps + (prompt_tokens - beside_streams) / chunk

@@ -14,6 +14,9 @@ Work = tuple[float, float, float, float, float, float, float, float]
 _STARTING_SHARES = (3e-4, 4e-5, 0.06, 0.1, 0.08)
 # While streams run, a chunk of prefill may take as long as this many of their steps.
 PREFILL_STEPS, LEAST_CHUNK = 2, 4
+# A chunk is no longer than this if several prompts share it, since each waits for all of it, or if
+# its prompt is scored, since each token then holds a whole row of logits.
+SHORTER_CHUNK = 64
 CALIBRATION_BATCH, CALIBRATION_CHUNK = 8, 64
 LEARNING_RATE = 0.05
 MOST_REDRAWS, REDRAW_MEMORY = 4, 200  # The memory is counted in tokens.
@@ -131,15 +134,20 @@ class Costs:
             self._steps[model.name] = StepCost(each * self._scale(model) for each in known)
         return self._steps[model.name]
 
-    def prefill_chunk(self, model: ModelCard, streams: int) -> int:
+    def prefill_chunk(
+        self, model: ModelCard, streams: int, prompts: int = 1, is_scored: bool = False
+    ) -> int:
         """Large when no stream waits for its next token, and small when one does."""
+        most = model.prefill_chunk
+        if prompts > 1 or is_scored:
+            most = min(most, SHORTER_CHUNK)
         if not streams:
-            return model.prefill_chunk
+            return most
         step_s, sequence_s, token_s, _, context_s, *_ = self.step(model).seconds_each
         token_s += context_s * min(model.n_ctx, 1024) / 2
         tokens = PREFILL_STEPS * (step_s + streams * sequence_s) / max(token_s, 1e-12)
         # The kernels take rows in fours.
-        return min(model.prefill_chunk, max(LEAST_CHUNK, int(tokens) // 4 * 4))
+        return min(most, max(LEAST_CHUNK, int(tokens) // 4 * 4))
 
     def load_s(self, model: ModelCard) -> float:
         guess = self._load_s.get(self._first.name, 0.0) * self._scale(model)

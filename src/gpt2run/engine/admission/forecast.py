@@ -5,6 +5,7 @@ comes free, and ends its prompt and its new tokens later. The seconds up to any 
 of straight lines. The work depends on the number of sequences, and not on their lengths.
 """
 
+import functools
 import heapq
 import math
 from collections import Counter
@@ -59,11 +60,14 @@ def forecast(groups: list[SequenceGroup], scheduler: Scheduler, costs: Costs) ->
     free_at, start = [0.0] * slots, 0.0
     slopes: list[tuple[float, float]] = []  # From that step on, each takes that much longer.
     ends: dict[SequenceGroup, float] = {}
-    models: dict[str, tuple[int, float]] = {}  # Each has its chunk of prefill and its last step.
+    last_steps: dict[str, float] = {}  # by model
+    prompts = Counter(each.group.model.name for each in sequences if each.uncached > 1)
+    chunk_of = functools.cache(costs.prefill_chunk)
     unread = readers = 0
     for sequence in sequences:
         group, name, start = sequence.group, sequence.group.model.name, free_at[0]
-        chunk, last = models.get(name) or (costs.prefill_chunk(group.model, slots - 1), start)
+        chunk = chunk_of(group.model, slots - 1, prompts[name], sequence.scores_prompt)
+        last = last_steps.get(name, start)
         needs, draws_from = _demand(sequence, costs, chunk), start
         if needs.unread:
             unread, readers = unread + needs.unread, readers + 1
@@ -77,7 +81,7 @@ def forecast(groups: list[SequenceGroup], scheduler: Scheduler, costs: Costs) ->
         if end > last:  # A model's step reads its weights once, for however many sequences.
             weights_s = costs.step(group.model).seconds_each[0]
             slopes += (last, weights_s), (end, -weights_s)
-        models[name] = chunk, max(last, end)
+        last_steps[name] = max(last, end)
         ends[group] = max(ends.get(group, 0), end)
         heapq.heapreplace(free_at, end)
     seconds, step, total_s, slope = {0.0: 0.0}, 0.0, 0.0, 0.0
