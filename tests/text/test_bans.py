@@ -118,3 +118,19 @@ def test_an_ambiguous_list_is_refused_with_its_line(tmp_path, line):
 def test_a_stored_bundles_list_is_read_as_it_always_was():
     files = {"template.toml": b'banned = "x"', "banned.txt": "café\r\nwell, no".encode("cp1252")}
     assert bundled_template(files, "old").banned == ["café", "well, no"]
+
+
+@pytest.mark.parametrize("before", [0, 2045, 2046, 2047, 2048, 4095, 50_000])
+def test_a_phrase_is_found_wherever_it_lies_in_a_long_text(before):
+    bans = BanList(["new york city"])
+    assert bans.occurs_in("猫" * before + "New York City" + "猫" * 3000)
+    assert not bans.occurs_in("猫" * before + "New York 猫 City")
+
+
+def test_a_long_text_lets_other_requests_in_and_a_short_one_does_not_pause(monkeypatch):
+    pauses = []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    assert not BanList(["york"]).occurs_in("猫" * 5000)
+    assert not pauses
+    assert not BanList(["york"]).occurs_in("猫" * 100_000)
+    assert len(pauses) >= 9

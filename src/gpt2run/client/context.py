@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from gpt2run.client.conversation import in_own_format, in_plain_format
 from gpt2run.client.errors import ApiError
-from gpt2run.client.fields import fill_template, in_turns, require_few_characters, require_known_ids
+from gpt2run.client.fields import fill_template, require_few_characters, require_known_ids
 from gpt2run.client.request import Conversation, Request
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import USUAL_REPLY, shift_size
+from gpt2run.host.turns import in_turns
 from gpt2run.text.chat import Chat
 from gpt2run.text.template import Filled, Template
 from gpt2run.text.tokenizer import Tokenizer

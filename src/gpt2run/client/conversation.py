@@ -4,10 +4,11 @@ import bisect
 import functools
 
 from gpt2run.client.errors import ApiError
-from gpt2run.client.fields import fill_template, in_turns, require_few_characters
+from gpt2run.client.fields import fill_template, require_few_characters
 from gpt2run.client.request import Conversation, Request
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import common_length
+from gpt2run.host.turns import in_turns
 from gpt2run.text.chat import Chat, Role, latest_turns
 from gpt2run.text.chat_template import ChatTemplate
 from gpt2run.text.jinja_sandbox import TemplateFailed

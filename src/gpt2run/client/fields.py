@@ -4,10 +4,9 @@ import json
 import math
 import reprlib
 import secrets
-import time
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -36,8 +35,6 @@ MOST_BIASES = 1024
 MOST_LOGPROBS = 20
 MOST_SCHEMA_CHARACTERS, MOST_SCHEMA_DEPTH = 2**15, 64
 MOST_REGEX_CHARACTERS = 4096
-
-T = TypeVar("T")
 
 _brief = reprlib.Repr()
 _brief.maxlevel, _brief.maxstring, _brief.maxlist = 2, 60, 4
@@ -234,16 +231,6 @@ def require_few_characters(param: str, texts: Iterable[str]) -> None:
             if size > MOST_CHARACTERS_IN_ALL:
                 message = f"may have at most {MOST_CHARACTERS_IN_ALL} characters in all"
                 raise ApiError(f"{param}: {message}, with ligatures spelt out", param)
-
-
-def in_turns(texts: Iterable[T], size: Callable[[T], int]) -> Iterator[T]:
-    """Checking and tokenizing block a worker, so it lets other requests in between long texts."""
-    since_a_pause = 0
-    for text in texts:
-        if (since_a_pause := since_a_pause + size(text)) > 2**14:
-            time.sleep(0.002)
-            since_a_pause = 0
-        yield text
 
 
 def require_known_ids(param: str, token_ids: list[int], n_vocab: int) -> None:

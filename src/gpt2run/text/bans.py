@@ -5,6 +5,7 @@ spaces. So an entry matches whole words where there are any, and anywhere where 
 """
 
 import functools
+import itertools
 import json
 import re
 import unicodedata
@@ -13,9 +14,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpt2run.console.wording import excerpt
+from gpt2run.host.turns import in_turns
 
 MOST_CHARACTERS, MOST_STARS = 256, 8  # These limit one entry.
 _KEY_LENGTH = 5
+_TURN_UNITS = 2048
 # Korean has spaces, but writes a word's particles on to it.
 _UNSPACED = ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
 _JSON_ESCAPE = re.compile(
@@ -122,13 +125,23 @@ class BanList:
     def occurs_in(self, text: str) -> bool:
         if any(blank in text for blank in self.blanks):
             return True
-        for reading in {text, unescaped(text)} if "\\" in text else {text}:
-            found = _units().findall(reading)
-            folded = {unit: fold(unit) for unit in set(found)}
-            units = [folded[unit] for unit in found]
-            suspects = {u for u in folded.values() if u in self._lengths or self._keys_in(u)}
-            ends = (at + 1 for at, unit in enumerate(units) if unit in suspects)
-            tails = {tuple(units[max(0, end - self.longest) : end]) for end in ends}
+        readings = {text, unescaped(text)} if "\\" in text else {text}
+        return any(map(self._ends_anywhere, readings))
+
+    def _ends_anywhere(self, text: str) -> bool:
+        """A long text is read in turns. Each keeps enough of the last for a phrase to span both."""
+        found = (match[0] for match in find_units(text))
+        turns = iter(lambda: list(itertools.islice(found, _TURN_UNITS)), [])
+        folded: dict[str, str] = {}
+        suspects: set[str] = set()
+        units: list[str] = []
+        for turn in in_turns(turns, lambda each: sum(map(len, each))):
+            new = {unit: fold(unit) for unit in set(turn) if unit not in folded}
+            folded |= new
+            suspects |= {u for u in new.values() if u in self._lengths or self._keys_in(u)}
+            units = units[-self.longest :] + [folded[unit] for unit in turn]
+            ends = (at + 1 for at in range(-len(turn), 0) if units[at] in suspects)
+            tails = {tuple(units[end - self.longest : end or None]) for end in ends}
             if any(map(self.ending, tails)):
                 return True
         return False
