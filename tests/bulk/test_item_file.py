@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2run.bulk.formats import format_of
 from gpt2run.bulk.item_file import ItemFile
 from gpt2run.errors import UserError
+from gpt2run.text.items.formats import format_of
 
 NEW = {"kind": "new", "text": "naïve 新"}
 CELLS = st.text("a'\"=-1,;\t\r\n é新\u2028", max_size=8)

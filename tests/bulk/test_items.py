@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2run.bulk.formats import JsonLines, Text
 from gpt2run.bulk.items import Recipe, make_items
 from gpt2run.errors import UserError
 from gpt2run.library.reply import Reply
+from gpt2run.text.items.formats import JsonLines, Text
 from gpt2run.text.template import Rule, Template
 
 TEMPLATE = Template(

@@ -8,9 +8,9 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from gpt2run.bulk.formats import BYTE_ORDER_MARK, Contents, Format, Row
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText
+from gpt2run.text.items.formats import BYTE_ORDER_MARK, Contents, Format, Row
 
 log = logging.getLogger(__name__)
 

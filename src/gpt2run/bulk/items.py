@@ -10,11 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2run.bulk.formats import TEXT, WHOLE_ITEM, Format, Row, Text
 from gpt2run.bulk.spread import Spread
 from gpt2run.console.wording import counted, excerpt
 from gpt2run.errors import UserError
 from gpt2run.library.reply import Reply
+from gpt2run.text.items.formats import TEXT, WHOLE_ITEM, Format, Row, Text
 from gpt2run.text.template import Template
 
 # Replies are taken in order, so that a seed repeats. With this many batches asked for, a long

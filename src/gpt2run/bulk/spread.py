@@ -5,8 +5,8 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpt2run.bulk.formats import Row
 from gpt2run.console.wording import excerpt
+from gpt2run.text.items.formats import Row
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from gpt2run.bulk.formats import format_of
 from gpt2run.bulk.item_file import ItemFile
 from gpt2run.bulk.items import Recipe, make_items
 from gpt2run.console.progress import progress
 from gpt2run.console.wording import counted
 from gpt2run.library.own_runner import OwnRunner
+from gpt2run.text.items.formats import format_of
 
 log = logging.getLogger(__name__)
 

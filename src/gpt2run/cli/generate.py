@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from gpt2run.bulk.formats import SEPARATOR, WHOLE_ITEM, format_of
 from gpt2run.cli.options import options_from, sampling_options, settings_from
 from gpt2run.console.wording import counted, excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.host.folders import expand_home
 from gpt2run.settings import Settings, settings_for
+from gpt2run.text.items.formats import SEPARATOR, WHOLE_ITEM, format_of
 
 LENGTH = 100
 

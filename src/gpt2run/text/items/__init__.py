@@ -1,0 +1,1 @@
+"""Items: what a template makes, in files, in links and on pages."""
