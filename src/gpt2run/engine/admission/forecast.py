@@ -7,6 +7,7 @@ of straight lines. The work depends on the number of sequences, and not on their
 
 import functools
 import heapq
+import itertools
 import math
 from collections import Counter
 from typing import NamedTuple
@@ -53,8 +54,13 @@ def _demand(sequence: Sequence, costs: Costs, chunk: int) -> _Demand:
     return _Demand(unread, unread * (token_s + prompt_s * (start + unread / 2)), steps, row_s)
 
 
-def forecast(groups: list[SequenceGroup], scheduler: Scheduler, costs: Costs) -> Forecast:
-    """Holds if nothing else arrives, and if the groups' models are loaded."""
+def forecast(
+    groups: list[SequenceGroup], scheduler: Scheduler, costs: Costs, stays_full: bool = False
+) -> Forecast:
+    """Holds if nothing else arrives, and if the groups' models are loaded.
+
+    With `stays_full`, later arrivals are taken to fill each slot that the queue leaves free.
+    """
     sequences = _in_fair_order(groups)
     slots = _slots(sequences, scheduler)
     free_at, start = [0.0] * slots, 0.0
@@ -63,7 +69,7 @@ def forecast(groups: list[SequenceGroup], scheduler: Scheduler, costs: Costs) ->
     last_steps: dict[str, float] = {}  # by model
     prompts = Counter(each.group.model.name for each in sequences if each.uncached > 1)
     chunk_of = functools.cache(costs.prefill_chunk)
-    unread = readers = 0
+    unread, readers, rows_s = 0, 0, []
     for sequence in sequences:
         group, name, start = sequence.group, sequence.group.model.name, free_at[0]
         chunk = chunk_of(group.model, slots - 1, prompts[name], sequence.scores_prompt)
@@ -84,6 +90,9 @@ def forecast(groups: list[SequenceGroup], scheduler: Scheduler, costs: Costs) ->
         last_steps[name] = max(last, end)
         ends[group] = max(ends.get(group, 0), end)
         heapq.heapreplace(free_at, end)
+        rows_s.append(needs.step_s)
+    if stays_full and start:
+        slopes += zip(free_at, itertools.repeat(sorted(rows_s)[len(rows_s) // 2]))
     seconds, step, total_s, slope = {0.0: 0.0}, 0.0, 0.0, 0.0
     for at, change in sorted(slopes):
         seconds[at] = total_s = total_s + slope * (at - step)

@@ -127,10 +127,15 @@ class Gate:
         now, margin = group.arrived_at, self._costs.step(group.model).margin
         if min(each.due_at for each in (group, *others)) == math.inf:
             return
-        future = self._forecast([*others, group])
-        if (late_s := now + margin * future.ends_s[group] - group.due_at) > 0:
+        own = future = self._forecast([*others, group])
+        # Unless a queue came in one burst, more will follow it. A request that was let in with no
+        # time to spare for them would shut them all out.
+        ages_s = sorted(now - each.arrived_at for each in others)
+        if stays_full := 0 < future.queue_s < 2 * ages_s[len(ages_s) // 2]:
+            own = self._forecast([*others, group], stays_full)
+        if (late_s := now + margin * own.ends_s[group] - group.due_at) > 0:
             message = "the server is busy: taking this request would miss its deadline"
-            outlook = self._outlook(group, others, future.queue_s, margin)
+            outlook = self._outlook(group, others, future.queue_s, margin, stays_full)
             raise Refused(Refusal("overloaded", message, late_s, outlook))
         inside = sum(len(each.unfinished) for each in future.ends_s)
         stretch = LEAST_STRETCH if inside <= self._scheduler.max_batch / 2 else 0
@@ -145,11 +150,16 @@ class Gate:
             end_s = present.get(each, math.inf)
             if now + end_s <= each.due_at and future.ends_s[each] > end_s + 1e-9:
                 message = "the server is busy: this would miss another request's deadline"
-                raise Refused(Refusal("overloaded", message, end_s))
+                # One that is at risk as it is stays so until the time left has shrunk enough.
+                short_s, outlook = now + margin * end_s - each.due_at, None
+                if short_s > 0 and not stretch and group.job.deadline_s:
+                    stands_s = min(end_s, short_s / (margin - 1)) / 2
+                    outlook = Outlook(stands_s, False, 1, group.job.deadline_s)
+                raise Refused(Refusal("overloaded", message, end_s, outlook))
 
-    def _forecast(self, groups: list[SequenceGroup]) -> Forecast:
+    def _forecast(self, groups: list[SequenceGroup], stays_full: bool = False) -> Forecast:
         """Loads run one at a time, and one that needs room waits for the work before it."""
-        found = forecast(groups, self._scheduler, self._costs)
+        found = forecast(groups, self._scheduler, self._costs, stays_full)
         residency, loads_s, before_s = self._scheduler.residency, {}, 0.0
         with self._lock:
             crowded = {g for g in groups if not (g.holds_model or residency.has_room(g.model))}
@@ -164,7 +174,12 @@ class Gate:
         return found
 
     def _outlook(
-        self, group: SequenceGroup, others: list[SequenceGroup], queue_s: float, margin: float
+        self,
+        group: SequenceGroup,
+        others: list[SequenceGroup],
+        queue_s: float,
+        margin: float,
+        stays_full: bool,
     ) -> Outlook | None:
         """The shorter requests that would be late too, even with no prompt.
 
@@ -176,7 +191,7 @@ class Gate:
 
         def end_s(tokens: int) -> float:
             probe = SequenceGroup(Job([[0]], tokens, client=job.client), group.model, now)
-            return self._forecast([*others, probe]).ends_s[probe]
+            return self._forecast([*others, probe], stays_full).ends_s[probe]
 
         allowed_s, longest_s = (group.due_at - now) / margin, end_s(job.max_tokens)
         if longest_s <= allowed_s:
