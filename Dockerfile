@@ -81,6 +81,8 @@ COPY --from=build --chown=10001:10001 /app/cache /app/cache
 COPY --from=bundle /app/model /app/model
 # With the device named, the GPU variant refuses to start rather than fall back to the CPU.
 ENV GPT2RUN_HOST=0.0.0.0 GPT2RUN_DEVICE=${VARIANT} GPT2RUN_MODEL=/app/model
+# A key for links that was made here would go with the container, so give it GPT2RUN_LINK_KEY.
+ENV XDG_DATA_HOME=/nonexistent
 USER 10001:10001
 EXPOSE 8080
 ENTRYPOINT ["gpt2run"]

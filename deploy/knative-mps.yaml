@@ -52,6 +52,12 @@ spec:
               name: gpt2run
               key: api-keys
               optional: true
+        - name: GPT2RUN_LINK_KEY
+          valueFrom:
+            secretKeyRef:
+              name: gpt2run
+              key: link-key
+              optional: true
         envFrom:
         - configMapRef:
             name: gpt2run-settings

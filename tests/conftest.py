@@ -21,6 +21,7 @@ for name in list(os.environ):
 # Kept between runs, since it holds the compiled kernels.
 CACHE = Path(__file__).parents[1] / "build" / "test-cache"
 os.environ["GPT2RUN_CACHE_DIR"] = str(CACHE)
+os.environ["XDG_DATA_HOME"] = str(CACHE / "data")
 # A script's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -8,7 +8,7 @@ import gpt2run
 from gpt2run.cli import COMMANDS, main
 from gpt2run.client.errors import STATUSES
 from gpt2run.settings import Settings, variable
-from gpt2run.text.template import Rule, Template
+from gpt2run.text.template import KEYS, Page, Rule
 from gpt2run.web.routes.openapi import document
 from tests.support.reference import run_python
 
@@ -30,7 +30,9 @@ def fields_in(part, prefix=""):
 def surface(server):
     lines = {f"python {name}" for name in gpt2run.__all__ if hasattr(gpt2run, name)}
     for rule in gpt2run.create_app().url_map.iter_rules():
-        if not rule.arguments:  # the page's own files are no promise
+        if not (
+            rule.arguments or rule.rule.startswith("/ui/")
+        ):  # the page's own files are no promise
             lines |= {f"route {method} {rule}" for method in rule.methods - {"HEAD", "OPTIONS"}}
     for path, methods in document()["paths"].items():
         if "post" in methods and path != "/":
@@ -44,7 +46,8 @@ def surface(server):
         }
     lines |= {f"variable {variable(name)}" for name in Settings.model_fields}
     lines |= {f"error {code} {status}" for code, status in STATUSES.items()}
-    lines |= {f"template {key}" for key in Template.__struct_fields__}
+    lines |= {f"template {key}" for key in KEYS}
+    lines |= {f"template page {key}" for key in Page.__struct_fields__}
     lines |= {f"template field {key}" for key in Rule.__struct_fields__}
     lines |= {f"ready {key}" for key in server.get("/ready").json()}
     metrics = re.findall(r"^# TYPE (\w+ \w+)", server.get("/metrics").text, re.M)

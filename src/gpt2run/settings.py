@@ -33,6 +33,7 @@ PUBLIC_LIMITS = {"rate_limit": "20000/hour", "deadline_ms": 30_000}
 PUBLIC_LENGTH = 200  # A template's own `length` may be more.
 # With a batch, this is below Cloud Run's default concurrency of 80, so overload reaches the gate.
 CLOUD_RUN_QUEUE = 48
+SHORTEST_LINK_KEY = 24
 _NAME = r"\w[\w.-]*"
 # What gets pasted along with a key. Each would otherwise become a key that anyone can guess.
 _NOT_KEYS = {
@@ -154,6 +155,12 @@ class Settings(BaseModel):
         description="Origins whose pages may call the server, comma-separated, as "
         "`https://example.com`, or `*`. By default local pages on loopback, and otherwise any.",
     )
+    link_key: str | None = Field(
+        None,
+        repr=False,
+        description="The secret that signs items' links, which open for as long as it stays the "
+        "same. By default one is made in `~/.local/share/gpt2run`, except on a platform.",
+    )
     rate_limit: Annotated[str | None, Also("deploy")] = Field(
         None,
         description="Tokens for each key, or else each client address, as `20000/hour` or "
@@ -199,9 +206,10 @@ class Settings(BaseModel):
     log_format: Annotated[Literal["auto", "json", "text"], Also("load")] = Field(
         "auto", description="`auto` is JSON on Cloud Run and Kubernetes, and text elsewhere."
     )
-
     log_prompts: Annotated[bool, Also("deploy")] = Field(
-        False, description="Put the start of each prompt in the log."
+        False,
+        description="Put callers' own words in the log: the start of each prompt, and the "
+        "links of items that hold such words.",
     )
 
     def for_serving(self) -> "Settings":
@@ -266,6 +274,16 @@ class Settings(BaseModel):
         if not all(re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*?#]+|null", each) for each in origins):
             raise ValueError("should be a scheme and a host, as https://example.com")
         return tuple(re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", o) for o in origins)
+
+    @field_validator("link_key")
+    @classmethod
+    def _long_key(cls, key: str | None) -> str | None:
+        if key is not None and not (len(key := key.strip()) >= SHORTEST_LINK_KEY and key.isascii()):
+            raise ValueError(
+                f"should have at least {SHORTEST_LINK_KEY} ASCII characters; make one with "
+                "`openssl rand -hex 32`"
+            )
+        return key
 
     @field_validator("rate_limit")
     @classmethod

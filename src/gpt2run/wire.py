@@ -62,6 +62,17 @@ class ModelNames(Message):
     templates: dict[str, Template]  # unless the worker knows them
 
 
+class ReadPageFile(Message):
+    """One of the files that a model's [page] names. Templates travel without them."""
+
+    model: str
+    name: str
+
+
+class PageFile(Message):
+    data: bytes
+
+
 class Answered(Message):
     """How a request ended, for the metrics. It gets no reply."""
 

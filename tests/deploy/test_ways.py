@@ -16,7 +16,7 @@ from tests.deploy.test_pipeline import IMAGE, Workspace
 from tests.support.google_cloud import PROJECT, SERVE_ACCOUNT
 from tests.support.server import Server
 
-KEY = "a-key-that-is-secret"
+KEY = "a-key-that-is-long-and-secret"
 
 
 class Deployed(NamedTuple):

@@ -194,7 +194,7 @@ class Google:
             case ["secrets", "create", name]:
                 if name in self.secrets:
                     raise Refusal(f"Secret [{name}] already exists.")
-                return self.secrets.update({name: []})
+                return self.secrets.update({name: [data] if data else []})
             case ["secrets", "versions", "add", name]:
                 self.secrets[name].append(data)
                 return f"projects/42/secrets/{name}/versions/{len(self.secrets[name])}"

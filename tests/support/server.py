@@ -53,7 +53,7 @@ class Server:
     """`with Server(model=..., max_batch=2) as server`. Settings go in as variables."""
 
     def __init__(self, command=(*GPT2RUN, "serve"), cwd=ROOT, env=None, wait=True, **settings):
-        self.port = free_port()
+        self.port = settings.pop("port", None) or free_port()
         settings.setdefault("deadline_ms", 0)  # the slow model's endless requests outlast any
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115

@@ -14,7 +14,7 @@ from gpt2run.bulk.spread import Spread
 from gpt2run.console.wording import counted, excerpt
 from gpt2run.errors import UserError
 from gpt2run.library.reply import Reply
-from gpt2run.text.items.formats import TEXT, WHOLE_ITEM, Format, Row, Text
+from gpt2run.text.items.formats import TEXT, WHOLE_ITEM, Format, Row, Text, written_columns
 from gpt2run.text.template import Template
 
 # Replies are taken in order, so that a seed repeats. With this many batches asked for, a long
@@ -42,8 +42,8 @@ class Recipe:
 
     @property
     def columns(self) -> list[str]:
-        text = f"generated_{TEXT}" if TEXT in self.template.fields else TEXT
-        return list(dict.fromkeys([*self.template.fields, *(self.groups or [text])]))
+        written = written_columns(self.template, self.groups)
+        return list(dict.fromkeys([*self.template.fields, *written]))
 
     @property
     def spread_over(self) -> dict[str, list[str]]:
@@ -71,8 +71,7 @@ class Recipe:
     def _has_an_end(self) -> bool:
         """If not, the length is the only end that an item can have."""
         is_json = (self._own("response_format") or {}).get("type", "text") != "text"
-        is_marked = self.template.end or self.template.pattern
-        return bool(is_json or is_marked or any(map(self._own, _ENDINGS)))
+        return bool(is_json or self.template.has_an_end or any(map(self._own, _ENDINGS)))
 
     def _own(self, name: str) -> Any:
         """A request field, unless the template has taken its name."""

@@ -13,6 +13,7 @@ STATUSES = {
     "deadline_impossible": 400,
     "invalid_api_key": 401,
     "origin_not_allowed": 403,
+    "not_live": 403,
     "not_found": 404,
     "model_not_found": 404,
     "method_not_allowed": 405,

@@ -241,9 +241,8 @@ def require_known_ids(param: str, token_ids: list[int], n_vocab: int) -> None:
         )
 
 
-def fill_template(template: Template, prefix: str | None, fields: Mapping[str, Any]) -> Filled:
-    """A chat has no prefix."""
-    values = {"prefix": prefix or ""}
+def template_values(template: Template, prefix: str, fields: Mapping[str, Any]) -> dict[str, str]:
+    values = {"prefix": prefix}
     for name in template.fields.keys() - values.keys():
         value = fields.get(name)
         text = str(value) if type(value) in (int, float) else value
@@ -251,6 +250,12 @@ def fill_template(template: Template, prefix: str | None, fields: Mapping[str, A
             values[name] = _TemplateValue.parse({"value": text}).value
         except ApiError as error:
             raise ApiError(name + str(error).removeprefix("value"), name) from None
+    return values
+
+
+def fill_template(template: Template, prefix: str | None, fields: Mapping[str, Any]) -> Filled:
+    """A chat has no prefix."""
+    values = template_values(template, prefix or "", fields)
     try:
         return template.fill(values, without_prefix=prefix is None)
     except FieldError as error:

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from gpt2run import wire
 from gpt2run.client.channel import connect
+from gpt2run.client.live_items import LinkedItem, LiveItems
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Job, Refusal, Refused, Score, Shown, Update
 
@@ -43,6 +44,15 @@ class Piece:
     index: int
     opening: str = ""  # This is the echo of the prompt, which only a first piece has.
     updates: list[Update] = field(default_factory=list)
+    made: LinkedItem | None = None  # Only a last piece has this, and only for a whole item.
+
+    def extend(self, piece: "Piece") -> None:
+        self.opening, self.made = self.opening or piece.opening, piece.made
+        self.updates += piece.updates
+
+    @property
+    def link(self) -> str | None:
+        return self.made.link if self.made else None
 
     @property
     def new_text(self) -> str:
@@ -88,8 +98,14 @@ def reply_bytes(job: Job) -> int:
 class Generation:
     """Making one passes the gate or raises `Refused`. Closing it frees its slots."""
 
-    def __init__(self, job: Job, model: ServedModel, client: socket.socket | None = None) -> None:
-        self.job, self._client = job, client
+    def __init__(
+        self,
+        job: Job,
+        model: ServedModel,
+        client: socket.socket | None = None,
+        items: LiveItems | None = None,
+    ) -> None:
+        self.job, self._client, self._items = job, client, items
         self.cut_short: str | None = None  # A deadline or a shutdown may end it.
         self.unfinished = job.size
         self._new_tokens = 0
@@ -127,16 +143,19 @@ class Generation:
                         self.unfinished -= 1
                 if self.cut_short and not has_text:
                     raise Refused(_NOTHING_WRITTEN[self.cut_short])
-                yield [Piece(each.index, openings.pop(each.index, ""), [each]) for each in updates]
+                yield [self._piece(each, openings.pop(each.index, "")) for each in updates]
+
+    def _piece(self, update: Update, opening: str) -> Piece:
+        return Piece(
+            update.index, opening, [update], self._items.add(update) if self._items else None
+        )
 
     def whole(self) -> list[Piece]:
         """One piece for each sequence."""
         wholes = [Piece(index) for index in range(self.job.size)]
         for pieces in self:
             for piece in pieces:
-                whole = wholes[piece.index]
-                whole.opening = whole.opening or piece.opening
-                whole.updates += piece.updates
+                wholes[piece.index].extend(piece)
         return wholes
 
     def usage(self) -> Usage:

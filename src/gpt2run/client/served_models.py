@@ -59,6 +59,17 @@ class ServedModel:
         return METERED_REPLY if self.is_metered else LONGEST_REPLY
 
     @property
+    def is_for_chat(self) -> bool:
+        """Whether it was trained to take turns, and its template leaves it able to."""
+        if self.template and self.template.chat:
+            return True
+        if self.template and (self.template.fields or self.template.prompt != "{prefix}"):
+            return False
+        return bool(
+            self.tokenizer.chat_template or (self.tokenizer.turn_marker and not self.template)
+        )
+
+    @property
     def chat(self) -> Chat | ChatTemplate:
         """An owner's [chat] wins. The model's own template has no place for a prompt or fields."""
         template = self.template or Template()

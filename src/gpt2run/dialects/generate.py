@@ -34,6 +34,8 @@ class Summary(TypedDict):
     finish_reasons: NotRequired[list[str]]
     fields: NotRequired[dict[str, str]]
     all_fields: NotRequired[list[dict[str, str] | None]]
+    link: NotRequired[str]
+    links: NotRequired[list[str | None]]
     prefix_tokens_dropped: NotRequired[int]
 
 
@@ -70,7 +72,7 @@ class Generate(Dialect):
 
     def reply(self, generation: Generation) -> GenerateReply:
         wholes = generation.whole()
-        summary = self._summary(generation, wholes)
+        summary = self.summary(generation, wholes)
         if self._lists_texts:
             return {"text": wholes[0].text, "texts": (whole.text for whole in wholes), **summary}
         return {"text": wholes[0].text, **summary}  # type: ignore[typeddict-item]
@@ -82,9 +84,9 @@ class Generate(Dialect):
             for piece in pieces:
                 ends[piece.index] = piece
             yield [{"index": piece.index, "text": text} for piece in pieces if (text := piece.text)]
-        yield [{"index": 0, "text": "", **self._summary(generation, ends)}]
+        yield [{"index": 0, "text": "", **self.summary(generation, ends)}]
 
-    def _summary(self, generation: Generation, ends: list[Piece]) -> Summary:
+    def summary(self, generation: Generation, ends: list[Piece]) -> Summary:
         reasons, all_fields = [p.finish or "" for p in ends], [p.end.fields for p in ends]
         summary: Summary = {
             "finish_reason": reasons[0],
@@ -97,6 +99,10 @@ class Generate(Dialect):
             summary["fields"] = all_fields[0]
         if self._lists_texts and any(all_fields):
             summary["all_fields"] = all_fields
+        if link := ends[0].link:
+            summary["link"] = link
+        if self._lists_texts and any(piece.link for piece in ends):
+            summary["links"] = [piece.link for piece in ends]
         if generation.job.dropped_tokens:
             summary["prefix_tokens_dropped"] = generation.job.dropped_tokens
         return summary

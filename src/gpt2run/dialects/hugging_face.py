@@ -85,8 +85,7 @@ class TextGeneration(Dialect):
         waiting: list[Token] = []  # The latest token may turn out to be the last.
         for pieces in generation:
             for piece in pieces:
-                whole.opening += piece.opening
-                whole.updates += piece.updates
+                whole.extend(piece)
                 waiting += piece.tokens(self.model)
             if whole.finish and not waiting:  # Every event needs a token.
                 waiting.append(Token(self.model.card.end_id, "", b"", None))
@@ -115,6 +114,8 @@ class TextGeneration(Dialect):
             result["conversation"] = asked.inputs.with_answer(whole.text)
         if whole.end.fields is not None:
             result["fields"] = whole.end.fields
+        if whole.link:
+            result["link"] = whole.link
         reason = "length"  # Clients refuse any reason that TGI does not have.
         if whole.finish == "stop":
             reason = "stop_sequence" if whole.end.stop else "eos_token"

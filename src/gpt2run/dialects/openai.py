@@ -44,6 +44,7 @@ class BaseChoice(TypedDict):
     finish_reason: str | None  # It is null only in a stream.
     finish_cause: NotRequired[str]
     fields: NotRequired[dict[str, str]]
+    link: NotRequired[str]  # A chat's turn is no item, and has none.
 
 
 def head(id_prefix: str, kind: str, model: ServedModel) -> Head:
@@ -61,6 +62,8 @@ def base_choice(piece: Piece) -> BaseChoice:
         choice["finish_reason"], choice["finish_cause"] = "length", piece.finish
     if piece.end.fields is not None:
         choice["fields"] = piece.end.fields
+    if piece.link:
+        choice["link"] = piece.link
     return choice
 
 

@@ -6,6 +6,8 @@ import os
 import sys
 from datetime import UTC, datetime
 
+from gpt2run.host.machine import on_a_platform
+
 
 class JsonFormatter(logging.Formatter):
     """One object a line. `extra={"fields": {...}}` adds to it."""
@@ -37,8 +39,7 @@ class _StandardError(logging.Handler):
 
 
 def configure_logging(log_format: str = "auto") -> None:
-    on_platform = "K_SERVICE" in os.environ or "KUBERNETES_SERVICE_HOST" in os.environ
-    as_json = log_format == "json" or (log_format == "auto" and on_platform)
+    as_json = log_format == "json" or (log_format == "auto" and on_a_platform())
     handler = _StandardError()
     handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
     for name, level in (("gpt2run", logging.INFO), ("gunicorn.error", logging.WARNING)):

@@ -87,3 +87,8 @@ def return_freed_memory() -> None:
 def on_cloud_run() -> bool:
     """Knative sets K_SERVICE too, but inside a cluster."""
     return "K_SERVICE" in os.environ and "KUBERNETES_SERVICE_HOST" not in os.environ
+
+
+def on_a_platform() -> bool:
+    """Cloud Run or Kubernetes, where instances come and go."""
+    return "K_SERVICE" in os.environ or "KUBERNETES_SERVICE_HOST" in os.environ

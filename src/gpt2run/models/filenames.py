@@ -45,9 +45,11 @@ def marks_a_model(name: str) -> bool:
 
 
 def is_only_text(name: str) -> bool:
-    """Templates, lists of words, notes and editors' backups of them. No weight depends on one."""
-    is_text = re.search(r"\.(toml|jinja|md|txt)\b", name) and not name.endswith("merges.txt")
-    return name == CORPUS_FILE or bool(is_text and not step_of(name))
+    """Templates, their files, notes and editors' backups of them. No weight depends on one."""
+    is_text = re.search(r"\.(toml|jinja|md|txt|csv|jsonl|ndjson|xlsx|png|jpe?g|gif|webp)\b", name)
+    return name == CORPUS_FILE or bool(
+        is_text and not (name.endswith("merges.txt") or step_of(name))
+    )
 
 
 def is_archive(name: str) -> bool:

@@ -1,38 +1,26 @@
 """The files in a model's folder that say what it may write, and that travel in its bundle."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
 from gpt2run.errors import UserError
-from gpt2run.host.decoding import decode_text
 from gpt2run.text.corpus_index import LONGEST_RUN
-from gpt2run.text.filenames import BANNED_FILE, CORPUS_FILE, TEMPLATE_FILE
+from gpt2run.text.filenames import CORPUS_FILE, NAMED_BY, TEMPLATE_FILE
 from gpt2run.text.template import Template
-from gpt2run.text.template_file import bundled_template, files_of_template
+from gpt2run.text.template_file import bundled_template, files_of_template, named_files
 
 # Windows hides the ending that a file has already, so people give it a second.
 TEMPLATE_NAMES = (TEMPLATE_FILE, f"{TEMPLATE_FILE}.txt", f"{TEMPLATE_FILE}.toml")
 
 
-def banned_file_name(template: bytes) -> str | None:
-    """None also for a broken template, which is explained when it is read."""
-    try:
-        name = tomllib.loads(decode_text(template)).get("banned")
-    except ValueError:
-        return None
-    return name if isinstance(name, str) else None
-
-
 def template_paths(folder: Path) -> list[Path]:
-    """The folder's template, if it has one, and then any file that it names."""
+    """The folder's template, if it has one, and then any files that it names."""
     found = [folder / name for name in TEMPLATE_NAMES if os.path.lexists(folder / name)]
     if found[1:]:
         raise UserError(f"{found[0]} and {found[1]} are for the same model; remove one")
-    if found and (name := banned_file_name(_read(found[0]))):
-        found.append(folder / os.path.expanduser(name))
-    return found
+    named = named_files(_read(found[0])).values() if found else ()
+    return found + [folder / os.path.expanduser(name) for name in named]
 
 
 def read_rule_files(folder: Path) -> dict[str, bytes]:
@@ -47,7 +35,7 @@ def read_rule_files(folder: Path) -> dict[str, bytes]:
 
 
 def bundled_rule_files(folder: Path, listed: Mapping[str, object]) -> dict[str, bytes]:
-    names = (TEMPLATE_FILE, BANNED_FILE, CORPUS_FILE)
+    names = (TEMPLATE_FILE, *NAMED_BY, CORPUS_FILE)
     return {name: _read(folder / name) for name in names if name in listed}
 
 

@@ -45,6 +45,8 @@ class Connection(asyncio.Protocol):
                 self._answer_later(partial(dispatcher.loader.describe, message))
             case wire.ListModels(known_templates):
                 self._send(dispatcher.loader.list_models(known_templates))
+            case wire.ReadPageFile():
+                self._send(dispatcher.loader.page_file(message))
             case wire.Probe():
                 self._send(dispatcher.status())
             case wire.Answered():

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from msgspec.structs import replace
+
 from gpt2run import wire
 from gpt2run.engine.loop import Engine
 from gpt2run.engine.residency import Load
@@ -14,6 +16,7 @@ from gpt2run.engine.types import Backend, Job, ModelCard, Refusal, Refused
 from gpt2run.models.sources.resolve import in_bucket
 from gpt2run.runner.catalogue import DOWNLOADS_AT_ONCE, FAILURE_KEPT_S, Catalogue
 from gpt2run.runner.metrics import Metrics
+from gpt2run.text.template import Template
 
 # How often a request that waits for a model's first use looks at its deadline, and for a drain.
 WAKE_EVERY_S = 0.05
@@ -34,7 +37,13 @@ class Loader:
     def list_models(self, known_templates: list[str]) -> wire.ModelNames:
         names = list(self._catalogue.sources)
         found = {name: self._catalogue.template(name) for name in {*names} - {*known_templates}}
-        return wire.ModelNames(names, {name: each for name, each in found.items() if each})
+        return wire.ModelNames(
+            names, {n: _without_files(each) for n, each in found.items() if each}
+        )
+
+    def page_file(self, message: wire.ReadPageFile) -> wire.PageFile:
+        template = self._catalogue.template(message.model) or Template()
+        return wire.PageFile(template.page_files.get(message.name, b""))
 
     async def describe(self, message: wire.Describe) -> wire.Description:
         catalogue, name = self._catalogue, self._catalogue.served_name(message.model)
@@ -43,6 +52,7 @@ class Loader:
             if entry := catalogue.entries.get(name):
                 key = entry.vocabulary_key
                 template = None if name in message.known_templates else entry.rules.template
+                template = template and _without_files(template)
                 if key in message.known_vocabularies:
                     return wire.Description(entry.card, key, None, template)
                 if vocabulary := catalogue.vocabularies.get(key):
@@ -104,3 +114,7 @@ class Loader:
         else:
             self._metrics.loaded(name)
             self._engine.loaded(load.model, backend, time.monotonic() - started_at)
+
+
+def _without_files(template: Template) -> Template:
+    return replace(template, page_files={}) if template.page_files else template

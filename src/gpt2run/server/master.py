@@ -84,8 +84,8 @@ class Master:
                 models = getattr(app, "extensions", {}).get("gpt2run.models")
                 self._runner.wait_until_warm(models and models.learn_vocabulary)
                 self._max_batch = int(ask(Probe(), Status).facts["max_batch"])
-                if models and (template := models.get().template):
-                    template.bans  # noqa: B018  (Every worker inherits them, and the tokenizer.)
+                if models:
+                    app.extensions["gpt2run.warm_up"]()
             except BaseException:
                 self._runner.stop()
                 raise

@@ -30,6 +30,7 @@ def restrictions_of(template: Template | None, is_given: bool = False) -> Restri
         "banned": (word.casefold() for word in template.banned),
         "pattern": filter(None, [template.pattern]),
         "novel": template.novel,
+        "page.withdrawn": template.withdrawn,
     }
     limits: dict[str, float | None] = {
         "length": template.length,
@@ -39,6 +40,7 @@ def restrictions_of(template: Template | None, is_given: bool = False) -> Restri
         "template": True,
         GIVEN: is_given,
         "refusal of a prefix": not template.takes_prefix,
+        "page.live = false": not template.site.live,
         "sampling": template.sampling is not None,
     }
     for name, rule in template.fields.items():

@@ -99,11 +99,21 @@ class Bounds(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Page(Struct, frozen=True, forbid_unknown_fields=True):
-    """The words on the visitors' page."""
+    """What the visitors' pages say and show."""
 
     title: str = ""
     description: str = ""
     button: str = ""
+    about: str = ""
+    accent: str = ""  # Once read, it is six hexadecimal digits.
+    image: str = ""  # This and `items` are files' names.
+    items: str = ""
+    withdrawn: list[str] = []  # Once read, these are items' ids.
+    live: bool = True
+
+    def __post_init__(self) -> None:
+        if not (self.live or self.items):
+            raise ValueError("with `live = false`, `items` must name the items to show")
 
 
 class Template(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
@@ -120,6 +130,7 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     sampling: dict[str, float | Bounds] | None = None
     chat: Chat | None = None
     page: Page | None = None
+    page_files: dict[str, bytes] = {}  # This is no key: it holds the files that [page] names.
 
     def __post_init__(self) -> None:
         used = _placeholders(self.prompt) | _placeholders(self.reply)
@@ -148,10 +159,23 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         return BanList(self.banned)
 
     @property
+    def site(self) -> Page:
+        return self.page or Page()
+
+    @cached_property
+    def withdrawn(self) -> frozenset[str]:
+        return frozenset(self.site.withdrawn)
+
+    @property
+    def has_an_end(self) -> bool:
+        """If not, the length is the only end that it gives a text."""
+        return bool(self.end or self.pattern)
+
+    @property
     def takes_prefix(self) -> bool:
         return "prefix" in _placeholders(self.prompt)
 
-    @property
+    @cached_property
     def groups(self) -> list[str]:
         return group_names(self.pattern or "")
 
@@ -161,15 +185,23 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         parts = [text for text, *_ in string.Formatter().parse(self.prompt)]
         return [text for text in (*parts, self.end, *self.cut) if text]
 
-    def fill(self, given: Mapping[str, str], without_prefix: bool = False) -> Filled:
-        """A value is put in once, and never read again."""
-        rules = {"prefix": Rule()} | self.fields
+    def offers(self, name: str, value: str) -> bool:
+        """Whether a field's value is the template's own, and not a caller's free text."""
+        rule = self.fields.get(name, Rule())
+        return not value or value == rule.default or value in rule.allowed
+
+    def accept(self, given: Mapping[str, str], without_prefix: bool = False) -> dict[str, str]:
+        """The value of each field, and of the prefix."""
+        rules = self.fields | {"prefix": self.fields.get("prefix", Rule())}
         if without_prefix:  # A chat puts its turns there.
             rules["prefix"] = Rule()
         values = {name: rule.accept(name, given.get(name, "")) for name, rule in rules.items()}
-        if not self.takes_prefix:
-            values["prefix"] = ""
-        free = [n for n, v in values.items() if v != rules[n].default and v not in rules[n].allowed]
+        return values if self.takes_prefix else values | {"prefix": ""}
+
+    def fill(self, given: Mapping[str, str], without_prefix: bool = False) -> Filled:
+        """A value is put in once, and never read again."""
+        values = self.accept(given, without_prefix)
+        free = [name for name, value in values.items() if not self.offers(name, value)]
         for name in free:
             self.require_harmless(name, values[name])
         opening = self.reply.format_map(values)
@@ -195,6 +227,9 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
                 raise FieldError(name, f"may not contain {excerpt(marker)}")
         if self.banned and self.bans.occurs_in(value):
             raise FieldError(name, "holds a word that is not allowed here")
+
+
+KEYS = tuple(name for name in Template.__struct_fields__ if name != "page_files")
 
 
 def _placeholders(text: str) -> set[str]:

@@ -4,18 +4,21 @@ import csv
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec.structs import replace
 
 from gpt2run.console.wording import excerpt, nearest_or_all
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import NotText, decode_text
 from gpt2run.text.chat import Chat
-from gpt2run.text.filenames import BANNED_FILE, TEMPLATE_FILE
-from gpt2run.text.template import Page, Rule, Template
+from gpt2run.text.filenames import BANNED_FILE, NAMED_BY, TEMPLATE_FILE
+from gpt2run.text.items.withdrawal import withdrawn_id
+from gpt2run.text.page_files import require_usable_files
+from gpt2run.text.template import KEYS, Page, Rule, Template
 
 _FILE_NAME = re.compile(r"(.+?)(\.toml)+(\.txt)?", re.IGNORECASE)  # Notepad adds the .txt
 
@@ -50,7 +53,7 @@ def _is_misnamed_template(file: Path) -> bool:
         keys = tomllib.loads(decode_text(file.read_bytes())) if small else {}
     except (OSError, ValueError):
         keys = {}
-    return ".toml" in file.name.lower() or not keys.keys().isdisjoint(Template.__struct_fields__)
+    return ".toml" in file.name.lower() or not keys.keys().isdisjoint(KEYS)
 
 
 def read_templates(path: Path | None, models: Iterable[str]) -> dict[str | None, Template]:
@@ -66,30 +69,46 @@ def read_template(path: Path) -> Template:
 
 
 def files_of_template(path: Path) -> dict[str, bytes]:
-    """A valid template as it travels in a bundle: as TEMPLATE_FILE, with the file that it names."""
+    """A valid template as it travels in a bundle: as TEMPLATE_FILE, and the files it names."""
     return _read(path)[1]
 
 
-def _read(path: Path) -> tuple[Template, dict[str, bytes]]:
-    files: dict[str, bytes] = {}
+def named_files(template: bytes) -> dict[str, str]:
+    """The names that it gives to files, by their names in a bundle.
 
-    def read(file: Path, bundled_as: str) -> bytes:
+    A broken template names none here, and is explained when it is read.
+    """
+    try:
+        return _named_files(tomllib.loads(decode_text(template)))
+    except ValueError:
+        return {}
+
+
+def _named_files(values: dict[str, Any]) -> dict[str, str]:
+    found = {}
+    for bundled_as, (*tables, key) in NAMED_BY.items():
+        table = values.get(tables[0]) if tables else values
+        if isinstance(table, dict) and isinstance(name := table.get(key), str):
+            found[bundled_as] = name
+    return {bundled: name for bundled, name in found.items() if name or bundled == BANNED_FILE}
+
+
+def _read(path: Path) -> tuple[Template, dict[str, bytes]]:
+    def read(file: Path) -> bytes:
         try:
-            files[bundled_as] = file.read_bytes()
+            return file.read_bytes()
         except OSError as error:
             raise UserError(f"cannot read the template {path}: {error.strerror}: {file}") from None
-        return files[bundled_as]
 
-    def read_banned(name: str) -> bytes:
-        return read(path.parent / os.path.expanduser(name), BANNED_FILE)
-
-    return _parse(read(path, TEMPLATE_FILE), read_banned, str(path), stored=False), files
+    files = {TEMPLATE_FILE: read(path)}
+    for bundled_as, name in named_files(files[TEMPLATE_FILE]).items():
+        files[bundled_as] = read(path.parent / os.path.expanduser(name))
+    return _parse(files, str(path), stored=False), files
 
 
 def bundled_template(files: Mapping[str, bytes], model: str) -> Template:
     """The other way round. What a bundle of version 2 could hold is still read."""
-    data = files.get(TEMPLATE_FILE, b"")
-    return _parse(data, lambda _: files.get(BANNED_FILE, b""), f"of {model}", stored=True)
+    return _parse(files, f"of {model}", stored=True)
 
 
 def _decode(data: bytes, stored: bool) -> str:
@@ -101,20 +120,24 @@ def _decode(data: bytes, stored: bool) -> str:
         return data.decode("cp1252").replace("\r\n", "\n")
 
 
-def _parse(data: bytes, read_banned: Callable[[str], bytes], place: str, stored: bool) -> Template:
+def _parse(files: Mapping[str, bytes], place: str, stored: bool) -> Template:
     try:
-        values = tomllib.loads(_decode(data, stored))
+        values = tomllib.loads(_decode(files.get(TEMPLATE_FILE, b""), stored))
         if not values:  # which would serve the model without its rules
             raise ValueError("it is empty")
         if isinstance(name := values.get("banned"), str):
-            values["banned"] = _banned_words(read_banned(name), name, stored)
-        _require_known(values.get("page"), Page, " in [page]")
-        _require_known(values.get("chat"), Chat, " in [chat]")
-        _require_known(values, Template, "")
+            values["banned"] = _banned_words(files.get(BANNED_FILE, b""), name, stored)
+        _require_known(values.get("page"), Page.__struct_fields__, " in [page]")
+        _require_known(values.get("chat"), Chat.__struct_fields__, " in [chat]")
+        _require_known(values, KEYS, "")
         rules = values.get("fields")
         for name, rule in rules.items() if isinstance(rules, dict) else ():
-            _require_known(rule, Rule, f" in [fields.{name}]")
-        template = msgspec.convert(values, Template)
+            _require_known(rule, Rule.__struct_fields__, f" in [fields.{name}]")
+        page_files = {n: files.get(n, b"") for n in _named_files(values).keys() - {BANNED_FILE}}
+        template = msgspec.convert(values | {"page_files": page_files}, Template)
+        if template.page:
+            template = replace(template, page=_as_meant(template.page))
+        require_usable_files(template)
         for name, rule in template.fields.items():
             if rule.has_stray_default and not stored:
                 default = excerpt(rule.default)
@@ -130,6 +153,14 @@ def _parse(data: bytes, read_banned: Callable[[str], bytes], place: str, stored:
         raise UserError(f"the template {place} is not TOML: {error}") from None
     except (ValueError, msgspec.ValidationError) as error:
         raise UserError(f"the template {place}: {str(error).replace('`$.', '`')}") from None
+
+
+def _as_meant(page: Page) -> Page:
+    digits = page.accent.strip().removeprefix("#").lower()
+    if not re.fullmatch(r"([0-9a-f]{3}){0,2}", digits):
+        raise ValueError(f'in [page], `accent` should be as "#7c3aed"; got {excerpt(page.accent)}')
+    accent = "".join(2 * digit for digit in digits) if len(digits) == 3 else digits
+    return replace(page, accent=accent, withdrawn=list(map(withdrawn_id, page.withdrawn)))
 
 
 def _banned_words(data: bytes, file_name: str, stored: bool) -> list[str]:
@@ -158,8 +189,7 @@ def _banned_words(data: bytes, file_name: str, stored: bool) -> list[str]:
     return words
 
 
-def _require_known(table: object, kind: type[Struct], where: str) -> None:
-    keys = kind.__struct_fields__
+def _require_known(table: object, keys: tuple[str, ...], where: str) -> None:
     if isinstance(table, dict) and (unknown := table.keys() - keys):
         hint = nearest_or_all(min(unknown), keys, quote="`")
         raise ValueError(f"there is no key {excerpt(min(unknown))}{where}; {hint}")

@@ -9,15 +9,19 @@ from flask import Flask
 from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
+from gpt2run.client.links import Links
 from gpt2run.client.served_models import ServedModels
+from gpt2run.client.sites import Sites
 from gpt2run.dialects.base import Json
-from gpt2run.dialects.generate import GenerateRequest
+from gpt2run.dialects.generate import LENGTH, GenerateRequest
 from gpt2run.settings import Settings
+from gpt2run.text.least_rate import require_rate_for_an_item
 from gpt2run.web.http import request_log
 from gpt2run.web.http.access import Access
 from gpt2run.web.http.errors import error_response
 from gpt2run.web.http.known_refusals import KnownRefusals
 from gpt2run.web.routes import generation, probes, to_page, tokenize, ui
+from gpt2run.web.routes.items import ItemRoutes
 from gpt2run.web.routes.models import info, list_models, one_model
 
 
@@ -37,17 +41,20 @@ def build_app(settings: Settings) -> Flask:
         expose_headers=["Retry-After"],
         max_age=3600,
     )
+    models, links = ServedModels(settings), Links(settings.link_key)
     app.before_request(request_log.begin)
-    app.before_request(to_page.redirect_a_browser)
+    app.before_request(partial(to_page.redirect_a_browser, models))
     app.before_request(Access(settings).check)
     app.after_request(request_log.end)
     app.after_request(to_page.link_to_the_page)
     app.register_error_handler(Exception, error_response)
 
-    models = ServedModels(settings)
     app.extensions["gpt2run.models"] = models
+    app.extensions["gpt2run.warm_up"] = partial(_warm_up, models, links, settings)
     GenerateRequest.parse({})  # builds its validator once, for every worker to inherit
-    serve = generation.Generator(models, refusals, settings.log_prompts).serve
+    serve = generation.Generator(models, refusals, links, settings.log_prompts).serve
+    items = ItemRoutes(models, Sites(models), links)
+    pages = ui.Pages(items, is_private=bool(settings.api_keys))
 
     def route(name: str, view: Callable[..., Any], methods: str, *paths: str) -> None:
         for path in paths or [f"/{name}"]:
@@ -69,8 +76,27 @@ def build_app(settings: Settings) -> Flask:
     route("ready", probes.ready, "GET")
     route("metrics", probes.metrics, "GET")
     route("openapi", _openapi, "GET", "/openapi.json")
-    route("ui", ui.ui, "GET", "/ui", "/ui/<name>")
+    route("items", items.listing, "GET")
+    route("items/random", items.random, "GET")
+    route("item", pages.item, "GET", "/i", "/i/<path:token>")
+    route("gallery", pages.gallery, "GET")
+    route("ui", pages.main, "GET")
+    route("ui/file", ui.file, "GET", "/ui/<name>")
+    route("ui/image", pages.image, "GET")
+    route("ui/random", items.random_for_the_page, "GET")
+    route("ui/generate", partial(serve, "gpt2run.web.page_dialect:ForThePage"), "POST")
     return app
+
+
+def _warm_up(models: ServedModels, links: Links, settings: Settings) -> None:
+    """The master calls this once the default model is warm. Workers inherit what it makes."""
+    model = models.get()
+    if template := model.template:
+        _ = template.bans, links.key
+        length = model.capped(LENGTH)
+        require_rate_for_an_item(
+            settings.rate_limit, template, model.tokenizer, model.card.n_ctx, length
+        )
 
 
 def _openapi() -> Json:

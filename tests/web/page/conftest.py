@@ -1,4 +1,4 @@
-"""Chromium and the servers. Any test fails on a script error, a CSP violation or a far request."""
+"""Browsers and servers. Any test fails on a script error, a CSP violation or a far request."""
 
 import shutil
 import threading
@@ -9,8 +9,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.llamas import write_llama
 from tests.support.server import ROOT, Server, wait_until
-from tests.web.page.ui import ACCENTED_KEY, KEY, RATE_LIMITED_KEY, Ui
+from tests.support.sites import write_site
+from tests.web.page.ui import ACCENTED_KEY, KEY, PLAIN_HOST, RATE_LIMITED_KEY, Ui
 
 QUIET = [
     "--disable-gpu",
@@ -19,27 +21,18 @@ QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# Every name is this machine, so Firefox's own services are never reached.
+FIREFOX_QUIET = {
+    "network.dns.forceResolve": "127.0.0.1",
+    "network.trr.mode": 5,
+    "network.proxy.type": 0,
+    "network.dns.native_https_query": False,
+    "dom.security.https_first": False,
+}
 TIMEOUT_MS = 60_000  # only keeps a failure from hanging
 
-POTIONS = """
-prompt = "hidden {colour} {owner}:"
-reply = ""
-pattern = '(?P<name>[a-z]{8});(?P<price>[0-9]{2});(?P<side_effect>[a-z]{40})'
-banned = ["hemlock"]
-length = 80
-[fields.colour]
-default = "Red"
-allowed = ["Red", "Blue"]
-[fields.owner]
-label = "Made for"
-refused = ["nobody"]
-[page]
-title = "The <b>Potion</b> Shop"
-description = "Brewed <i>while</i> you wait."
-button = "Brew"
-"""
 RULED_PROMPT = """
 prompt = "{mood}: {prefix}"
 [fields.prefix]
@@ -52,40 +45,64 @@ allowed = ["<i>calm</i>", "wild"]
 
 
 @pytest.fixture(scope="package")
-def browser():
+def playwright():
     """Not for the session: Playwright keeps an event loop running, which other tests would meet."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("these tests drive `chromium`, and there is none on PATH")
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield playwright
+
+
+@pytest.fixture(scope="package")
+def browser(playwright):
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("these tests drive `chromium`, and there is none on PATH")
+    return playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture(scope="package")
+def firefox(playwright):
+    """Mozilla's own build, through WebDriver BiDi."""
+    if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
+        pytest.skip("these tests drive `firefox-esr` or `firefox`, and there is none on PATH")
+    return playwright.firefox.launch(
+        channel="moz-firefox", executable_path=program, firefox_user_prefs=FIREFOX_QUIET
+    )
 
 
 @pytest.fixture
-def new_ui(browser):
-    """Takes the options of a browser context."""
-    faults, pages = [], []
+def engine(request):
+    """Chromium, unless a test's parameter names another."""
+    return request.getfixturevalue(getattr(request, "param", "browser"))
+
+
+@pytest.fixture
+def new_ui(engine):
+    """Takes the options of a browser context, or a `Ui` to open a further tab beside."""
+    faults, contexts = [], []
 
     def check_request(page, request):
         own = request.url if request.is_navigation_request() else page.url
-        if request.url.split("/")[:3] != own.split("/")[:3]:
+        if request.url.startswith("http") and request.url.split("/")[:3] != own.split("/")[:3]:
             faults.append(f"a request to {request.url}")
 
-    def new(**options):
-        page = browser.new_page(**options)
-        pages.append(page)
+    def new(beside=None, **options):
+        if engine.browser_type.name == "firefox":  # Its driver may click while the page scrolls.
+            options.setdefault("viewport", {"width": 1000, "height": 1800})
+        if not beside:
+            contexts.append(engine.new_context(**options))
+        page = (beside.page.context if beside else contexts[-1]).new_page()
         page.set_default_timeout(TIMEOUT_MS)
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("request", partial(check_request, page))
-        page.expose_function("violated", lambda what: faults.append(f"the CSP stopped {what}"))
+        page.on("console", lambda line: line.text.startswith("CSP: ") and faults.append(line.text))
         page.add_init_script(
-            "addEventListener('securitypolicyviolation', (event) => violated(event.blockedURI))"
+            "addEventListener('securitypolicyviolation', e => console.log(`CSP: ${e.blockedURI}`))"
         )
         return Ui(page)
 
     yield new
-    for page in pages:
-        page.close()
+    for context in contexts:
+        context.close()
     assert not faults
 
 
@@ -102,9 +119,21 @@ def either_ui(ui, request):
 
 @pytest.fixture(scope="package")
 def site_server(browser, tiny_model, tmp_path_factory):
-    template = tmp_path_factory.mktemp("template") / "potions.toml"
-    template.write_text(POTIONS)
+    with Server(model=tiny_model, template=write_site(tmp_path_factory.mktemp("site"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def curated_server(browser, tiny_model, tmp_path_factory):
+    template = write_site(tmp_path_factory.mktemp("site"), items=40)
     with Server(model=tiny_model, template=template) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def chat_server(browser, tmp_path_factory):
+    model = write_llama(tmp_path_factory.mktemp("chat"))
+    with Server(model=model, max_length=12) as server:
         yield server
 
 

@@ -71,9 +71,8 @@ def test_retry_replaces_only_an_untouched_passage_and_keeps_the_old_one(editor):
 
 
 def test_one_of_a_few_alternatives_is_chosen(editor):
-    words = [" time", " hill", " whim"]
-    editor.answer_with(*({"index": n, "text": text} for n, text in enumerate(words)), summary())
-    assert editor.generate("Alternatives")["nsamples"] == 3
+    sent = editor.offer(" time", " hill", " whim")
+    assert len({fields["seed"] for fields in sent}) == 3
     assert editor.text == "Once upon a time"
     editor.press("whim")
     assert editor.text == "Once upon a whim"
@@ -81,8 +80,10 @@ def test_one_of_a_few_alternatives_is_chosen(editor):
 
 
 def test_a_small_server_gives_fewer_alternatives(ui, many_server):
-    ui.open(many_server).generate("Alternatives", Length=10)
+    ui.open(many_server).start("Alternatives", Length=3000)
+    ui.settle()
     expect(ui.page.locator("#takes button")).to_have_count(2)
+    expect(ui.notice).to_be_hidden()
 
 
 def test_it_goes_on_after_the_model_has_ended_the_text(editor):
@@ -122,7 +123,7 @@ def test_typing_takes_over_from_the_model(ui, tiny_server):
     assert (ui.text, ui.marked) == ("Its words, mine", ["Its words"])
 
 
-def test_the_draft_survives_a_reload_and_back_and_new_can_be_undone(editor, tiny_server):
+def test_the_draft_survives_a_reload_and_back_and_new_keeps_it(editor, tiny_server):
     editor.fill(Memory="Ada")
     editor.page.reload()
     assert (editor.loaded().text, editor.marked) == ("Once upon a", [" upon a"])
@@ -131,8 +132,9 @@ def test_the_draft_survives_a_reload_and_back_and_new_can_be_undone(editor, tiny
     editor.page.goto(tiny_server.url + "/health")
     editor.page.go_back()
     assert editor.loaded().text == ""
-    editor.press("Undo")
+    editor.earlier().click()
     assert editor.text == "Once upon a"
+    expect(editor.field("Memory")).to_have_value("Ada")
 
 
 def test_a_draft_that_cannot_be_saved_says_so(ui, tiny_server):

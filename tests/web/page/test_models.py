@@ -43,7 +43,7 @@ def test_a_template_s_fields_take_the_place_of_the_prompt(ui, many_server):
     ui.field("Type").select_option("Spell")
     sent = ui.generate("Make one", Card_name="Harbour {Witch}")
     assert (sent["name"], sent["type"], "prefix" in sent) == ("Harbour {Witch}", "Spell", False)
-    assert ui.item.text_content().startswith("Harbour {Witch} (Spell):")
+    assert ui.item.inner_text().startswith("Harbour {Witch} (Spell):")
 
     ui.pick("slow")
     sent = ui.generate(Length=500)
@@ -57,7 +57,7 @@ def test_a_refused_value_is_shown_at_its_field(ui, many_server):
     expect(ui.problem).to_contain_text("not available here")
     expect(ui.field("Subreddit")).to_be_focused()
     ui.generate("Make one", Subreddit="askscience")
-    assert ui.item.text_content().startswith("Why")
+    assert ui.item.inner_text().startswith("Why")
     expect(ui.page.locator("[aria-invalid]")).to_have_count(0)
 
 

@@ -21,7 +21,10 @@ def test_axe_finds_no_fault_in_either_page(new_ui, tiny_server, site_server, sch
     ui = new_ui(color_scheme=scheme).open(tiny_server)
     ui.fill(Memory="A keeper")
     ui.field("curl").check()
-    ui.answer_with(*({"index": n, "text": " more"} for n in range(3)), summary(), times=1)
+    ui.fill(Story="An earlier one")
+    ui.press("New")
+    ui.earlier()
+    ui.answer_with({"text": " more"}, summary(), times=3)
     ui.generate("Alternatives", Story="Hello")
     ui.start(Seed="x")
     expect(ui.problem).to_be_visible()
@@ -33,6 +36,21 @@ def test_axe_finds_no_fault_in_either_page(new_ui, tiny_server, site_server, sch
     ui.answer_with(end="")
     ui.start("Brew")
     expect(ui.notice).to_contain_text("connection was lost")
+    assert violations(ui) == []
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_axe_finds_no_fault_in_an_owners_pages_or_a_conversation(
+    new_ui, curated_server, chat_server, scheme
+):
+    ui = new_ui(color_scheme=scheme, viewport={"width": 320, "height": 700})
+    link = curated_server.generate(owner="W" * 30)["link"]
+    for path in (link, "/gallery", "/i/broken", "/ui"):
+        ui.page.goto(curated_server.url + path)
+        expect(ui.page.locator("h2").first).to_be_visible()
+        assert violations(ui) == []
+        assert ui.page.evaluate("document.documentElement.scrollWidth") == 320
+    ui.open(chat_server).generate("Send", Message="Hello")
     assert violations(ui) == []
 
 

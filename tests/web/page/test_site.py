@@ -1,11 +1,12 @@
 """The visitors' page, on a model under a pattern."""
 
 import re
-from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.server import Server
+from tests.support.sites import write_site
 from tests.web.page.ui import MARKUP, summary
 
 pytestmark = pytest.mark.slow
@@ -26,34 +27,49 @@ def test_the_page_has_the_owner_s_words_and_lays_out_the_fields(either_ui, site_
     assert not re.search(r"(?i)\b(token|seed|prompt|sampling|code|gpt2run|model)", words)
 
 
-def test_a_link_gives_a_friend_the_same_item_and_generates_once(either_ui, new_ui, site_server):
+def test_a_link_gives_a_friend_the_same_item_without_a_script(either_ui, new_ui, site_server):
     ui = either_ui.open(site_server)
     ui.field("Colour").select_option("Blue")
     ui.generate("Brew", Made_for="Zoë & #1")
-    link, item = ui.field("Link to this one").input_value(), ui.item.text_content()
+    link, item = ui.field("Link to this one").input_value(), ui.item.inner_text()
     assert link == ui.page.url
 
-    friend = new_ui()
+    friend = new_ui(java_script_enabled=False)
     friend.page.goto(link)
-    expect(friend.status).to_have_text("Done.")
-    assert friend.item.text_content() == item
-    expect(friend.field("Made for")).to_have_value("Zoë & #1")
-    friend.page.reload()
-    expect(friend.item).to_have_text(item)
-    assert len(friend.requests) == 1
+    assert friend.item.inner_text() == item
+    friend.page.get_by_role("link", name="Brew").click()
+    assert friend.page.url == f"{site_server.url}/ui"
 
-    friend.generate("Brew")
-    assert friend.item.text_content() != item
-    friend.page.go_back()
-    expect(friend.item).to_have_text(item)
-    assert len(friend.requests) == 2
+    ui.generate("Brew")
+    assert ui.item.inner_text() != item
+    ui.page.go_back()
+    expect(ui.item).to_have_text(item, use_inner_text=True)
+    assert len(ui.requests) == 2
 
 
-def test_a_link_that_failed_is_tried_again_by_the_button(ui, site_server):
-    ui.answer_with(end="", times=1)
-    ui.open(site_server, "#colour=Blue&seed=5&nsamples=100")
-    expect(ui.notice).to_contain_text("connection was lost")
-    assert ui.generate("Brew") == {"colour": "Blue", "seed": 5, "stream": True}
+def test_a_curated_site_opens_on_an_item_in_the_owners_colour_and_has_a_gallery(ui, curated_server):
+    expect(ui.open(curated_server).item.get_by_role("heading")).to_contain_text("Potion")
+    assert ui.requests == []
+    expect(ui.page.get_by_role("contentinfo")).to_have_text('Thanks to "<u>all</u>" who helped.')
+    red, green, blue = map(
+        int,
+        re.findall(
+            r"\d+", ui.button("Brew").evaluate("(b) => getComputedStyle(b).backgroundColor")
+        ),
+    )
+    assert red > green > blue == 0
+    for name in ("Gallery", "Next", "Potion 39"):
+        ui.page.get_by_role("link", name=name).click()
+    expect(ui.page).to_have_title("Potion 39 · The <b>Potion</b> Shop")
+
+
+def test_a_site_that_is_not_live_has_no_fields_and_shows_chosen_items(ui, tiny_model, tmp_path):
+    with Server(model=tiny_model, template=write_site(tmp_path, "live = false", 5000)) as server:
+        first = ui.open(server, "?developer").item.inner_text()
+        expect(ui.page.get_by_role("combobox")).to_have_count(0)
+        ui.press("Brew")
+        expect(ui.item).not_to_have_text(first, use_inner_text=True)
+        assert (ui.requests, "/i/" in ui.page.url) == ([], True)
 
 
 def test_the_code_gives_the_item_that_is_shown(ui, site_server):
@@ -71,10 +87,13 @@ def test_a_refused_value_is_explained_beside_its_field(either_ui, site_server, v
     expect(either_ui.notice).to_be_hidden()
 
 
-def test_markup_in_a_link_or_a_field_stays_text(ui, site_server):
-    ui.answer_with({"text": MARKUP}, summary("stop") | {"fields": {"side_effect": MARKUP}})
-    ui.open(site_server, "#" + urlencode({"owner": MARKUP, "seed": 1}))
-    expect(ui.item.locator("dd")).to_have_text([MARKUP, MARKUP])
+def test_markup_in_a_field_or_a_stream_stays_text(ui, site_server):
+    ui.open(site_server).generate("Brew", Made_for=MARKUP)
+    expect(ui.item.locator(".visitors")).to_have_text(MARKUP)
+    assert ui.page.locator("main img, main script, main b").count() == 0
+    ui.hold_stream("Brew")
+    ui.feed(MARKUP)
+    expect(ui.item).to_have_text(MARKUP)
     assert ui.page.locator("main img, main script, main b").count() == 0
 
 

@@ -41,11 +41,6 @@ def test_a_key_is_asked_for_and_goes_nowhere_but_the_header(ui, guarded_server):
     expect(ui.field("API key")).to_have_value("")
 
 
-def test_a_key_that_was_only_typed_is_used_by_continue(ui, guarded_server):
-    ui.open(guarded_server).generate(API_key=ACCENTED_KEY, Length=5)
-    expect(ui.field("API key")).to_be_hidden()
-
-
 def test_a_rate_limit_says_how_long_to_wait(ui, guarded_server):
     headers = {"Authorization": f"Bearer {RATE_LIMITED_KEY}"}
     for _ in range(9):
@@ -116,7 +111,8 @@ def test_the_page_recovers_from_what_stands_before_the_server(ui, tiny_server, a
     ui.page.route("**/v1/models", answer, times=1)
     ui.page.goto(tiny_server.url + "/ui")
     expect(ui.notice).to_contain_text(words)
-    ui.generate()
+    ui.press("Try again")
+    ui.loaded().generate()
     expect(ui.notice).to_be_hidden()
     ui.page.route("**/generate", answer)
     ui.start()

@@ -49,7 +49,8 @@ def test_the_length_is_honoured_after_a_story_longer_than_the_window(either_ui, 
 
 def test_a_llama_continues_a_story_longer_than_its_window(ui, tmp_path):
     with Server(model=write_llama(tmp_path)) as server:
-        sent = ui.open(server).generate(Story="x" * 300, Memory="Ada", Length=40, Seed=7)
+        ui.open(server).page.get_by_role("radio", name="Write").check()
+        sent = ui.generate(Story="x" * 300, Memory="Ada", Length=40, Seed=7)
         assert ui.text == "x" * 300 + passage(server, sent) != "x" * 300
 
 

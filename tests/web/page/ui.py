@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
+
+from tests.support.server import wait_until
 
 KEY = "key-for-the-tests"
 ACCENTED_KEY = "clé-for-the-tests"
@@ -10,14 +13,28 @@ RATE_LIMITED_KEY = "key-that-runs-out"
 ENDLESS = 60_000  # tokens; the slow model is still writing when a test has finished
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>&amp;</b>'
 
-# Replaces /generate with a stream that the test feeds, by `feed(event)`.
-HELD_STREAM = """() => {
+PLAIN_HOST = "writer"  # It is not localhost, so a browser treats it as any site without HTTPS.
+BOTH_BROWSERS = pytest.mark.parametrize(
+    "engine", ["browser", "firefox"], ids=["chromium", "firefox"], indirect=True
+)
+
+RECORDER = """{
     const real = fetch;
+    window.sent = [];
+    window.fetch = (url, options) => {
+        if (options?.body) sent.push(JSON.parse(options.body));
+        return real(url, options);
+    };
+}"""
+# Gives each generation a stream that the test feeds, by `feed(event, number)`.
+HELD_STREAMS = """() => {
+    window.real ??= fetch;
+    window.held = [];
+    window.feed = (event, number = -1) =>
+        held.at(number).stream.enqueue(`data: ${event ? JSON.stringify(event) : "[DONE]"}\\n\\n`);
     window.fetch = async (url, options) => {
-        if (!url.endsWith("/generate")) return real(url, options);
-        const start = (stream) => {
-            window.feed = (event) => stream.enqueue(`data: ${JSON.stringify(event)}\\n\\n`);
-        };
+        if (options.method !== "POST") return real(url, options);
+        const start = (stream) => held.push({ stream, fields: JSON.parse(options.body) });
         const body = new ReadableStream({ start }).pipeThrough(new TextEncoderStream());
         return new Response(body, { headers: { "Content-Type": "text/event-stream" } });
     };
@@ -31,12 +48,12 @@ class Ui:
         self.story, self.status = page.locator("#story"), page.get_by_role("status")
         self.notice, self.snippet = page.locator("#alerts"), page.locator("#snippet")
         self.item, self.problem = page.locator("#item"), page.locator("#problem")
-        self.requests = []  # the fields of each one to /generate
-        page.on("request", self._record)
+        page.add_init_script(RECORDER)
 
-    def _record(self, request):
-        if request.url.endswith("/generate"):
-            self.requests.append(request.post_data_json)
+    @property
+    def requests(self):
+        """The fields of each generation since the page was loaded."""
+        return self.page.evaluate("sent")
 
     def open(self, server, rest=""):
         self.page.goto(server.url + "/ui" + rest)
@@ -59,7 +76,7 @@ class Ui:
         return field
 
     def button(self, name):
-        return self.page.get_by_role("button", name=name)
+        return self.page.get_by_role("button", name=name).first
 
     def press(self, name):
         self._operate(self.button(name))
@@ -89,9 +106,9 @@ class Ui:
             self.fill(Cut_at="")
             self.field("Finish the sentence").uncheck()
         self.fill(**values)
-        with self.page.expect_request("**/generate") as sent:
-            self.press(button)
-        return sent.value.post_data_json
+        before = len(self.requests)
+        self.press(button)
+        return wait_until(lambda: self.requests[before:])[0]
 
     def generate(self, button="Continue", **values):
         fields = self.start(button, **values)
@@ -135,13 +152,39 @@ class Ui:
         self.answer_with({"text": text}, summary(), times=1)
         return self.generate(button)
 
-    def hold_stream(self):
-        self.page.evaluate(HELD_STREAM)
-        self.press("Continue")
-        expect(self.status).to_have_text("Starting…")
+    def hold_stream(self, button="Continue"):
+        """The fields that were sent."""
+        self.page.evaluate(HELD_STREAMS)
+        self.press(button)
+        return self.held(0)
 
-    def feed(self, text):
-        self.page.evaluate("(text) => feed({ text })", text)
+    def held(self, number):
+        return wait_until(lambda: self.page.evaluate("(n) => held[n]?.fields", number))
+
+    def feed(self, text, number=-1):
+        self.page.evaluate("([text, number]) => feed({ text }, number)", [text, number])
+
+    def finish(self, reason="length", number=-1):
+        self.page.evaluate("([e, n]) => { feed(e, n); feed(null, n); }", [summary(reason), number])
+
+    def offer(self, *texts, button="Alternatives"):
+        """Has the model write exactly these takes. Gives the fields of their requests."""
+        self.hold_stream(button)
+        for number, text in enumerate(texts):
+            self.held(number)
+            self.feed(text, number)
+            self.finish(number=number)
+        self.settle()
+        return [self.held(number) for number in range(len(texts))]
+
+    def earlier(self):
+        """The titles of the stories that are not on screen."""
+        if (
+            not self.page.locator("#shelf").is_visible()
+            and not self.page.locator("#earlier[open]").count()
+        ):
+            self.page.get_by_text("Earlier", exact=True).click()
+        return self.page.locator("#shelf .open")
 
 
 def summary(reason="length", tokens=100):

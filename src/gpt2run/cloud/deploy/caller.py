@@ -27,6 +27,10 @@ class Model(NamedTuple):
     example: dict[str, object]  # fields that its template accepts
     listing: dict[str, Any]
 
+    @property
+    def is_live(self) -> bool:
+        return bool(self.listing.get("template", {}).get("page", {}).get("live", True))
+
 
 class Caller:
     def __init__(self, gcloud: Gcloud, live: LiveService, key: str | None = None) -> None:

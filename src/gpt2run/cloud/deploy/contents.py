@@ -5,12 +5,15 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpt2run.client.served_models import public_length
 from gpt2run.constraints.rules import OwnerRules, vet_template
 from gpt2run.models.bundle.reader import Bundle, BundleManifest
 from gpt2run.prepare import prepare
 from gpt2run.settings import Settings
+from gpt2run.text.least_rate import require_rate_for_an_item
 from gpt2run.text.restrictions import Record, required_of
 from gpt2run.text.template import Template
+from gpt2run.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,13 @@ def prepare_contents(
         with closing(Bundle(folder / name)) as bundle:
             kept = [] if is_told else required_of(name, sources, required)
             rules[name] = vet_template(name, bundle, given, kept)
+            if settings.rate_limit:
+                n_ctx = min(bundle.shape.n_ctx, settings.context_length or bundle.shape.n_ctx)
+                template = rules[name].template
+                length = settings.max_length or public_length([template])
+                require_rate_for_an_item(
+                    settings.rate_limit, template, Tokenizer(bundle.vocabulary), n_ctx, length
+                )
     if not downloaded:
         return Contents(bundles, rules)
     return Contents(bundles, rules, sources, sum(f.stat().st_size for f in folder.glob("*/*")))

@@ -12,7 +12,7 @@ from gpt2run.cloud.deploy.caller import TOKEN_HEADER
 from gpt2run.cloud.deploy.rollout import Outcome, Rollout
 from gpt2run.cloud.market.market import load_market
 from gpt2run.console.wording import counted, paragraph, printable
-from gpt2run.settings import flag, settings_for
+from gpt2run.settings import flag, settings_for, variable
 
 
 def overview(rollout: Rollout) -> str:
@@ -70,7 +70,8 @@ def with_commands(rollout: Rollout) -> str:
 
 def next_steps(rollout: Rollout, outcome: Outcome) -> Iterator[str]:
     live, is_public = outcome.live, rollout.choices.is_public(rollout.before)
-    curl = f"curl {shlex.quote(live.url + '/generate')}"
+    is_live = all(model.is_live for model in outcome.models[:1])
+    curl = f"curl {shlex.quote(live.url + ('/generate' if is_live else '/items/random'))}"
     if not is_public:
         curl += f' -H "{TOKEN_HEADER}: Bearer $(gcloud auth print-identity-token)"'
     if live.has_keys:
@@ -82,9 +83,10 @@ def next_steps(rollout: Rollout, outcome: Outcome) -> Iterator[str]:
     elif outcome.text is None:
         yield "It serves this model, and was too busy to write a text."
     else:
-        yield f"It serves this model, and wrote: {outcome.text!a}"
+        yield f"It serves this model, and {'wrote' if is_live else 'showed'}: {outcome.text!a}"
     yield f"\n{live.url}  ({access if is_public else 'private; --public opens it'})"
-    yield f"\nTo call it:\n  {curl} -d {shlex.quote(json.dumps(fields))}"
+    body = f" -d {shlex.quote(json.dumps(fields))}" if is_live else ""
+    yield f"\nTo call it:\n  {curl}{body}"
     if rollout.before.revision:
         yield f"To roll back:\n  {rollout.rollback(rollout.before.revision)}"
     else:
@@ -103,3 +105,7 @@ def _removals(rollout: Rollout, outcome: Outcome) -> Iterator[str]:
         yield gcloud.shown("storage", "rm", "--recursive", uploads)
     if (secret := outcome.live.keys_secret) and secret[0] == project.keys_secret(name):
         yield gcloud.shown("secrets", "delete", secret[0])
+    if (secret := outcome.live.secrets.get(variable("link_key"))) and secret[
+        0
+    ] == project.link_secret(name):
+        yield gcloud.shown("secrets", "delete", secret[0]) + "  # No link then opens again."

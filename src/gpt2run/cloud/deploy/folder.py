@@ -14,8 +14,8 @@ import gpt2run
 from gpt2run.errors import UserError
 from gpt2run.host.decoding import decode_text
 from gpt2run.settings import variable
-from gpt2run.text.filenames import BANNED_FILE, TEMPLATE_FILE
-from gpt2run.text.template_file import files_of_template, template_paths_by_model
+from gpt2run.text.filenames import ITEMS_FILE, NAMED_BY, TEMPLATE_FILE
+from gpt2run.text.template_file import files_of_template, named_files, template_paths_by_model
 
 PACKAGE = Path(gpt2run.__file__).parent
 # The wheel has these in image/ beside this file, and a checkout at its top.
@@ -72,15 +72,19 @@ def write_folder(folder: Path, names: Collection[str], template: Path | None, gp
 
 
 def _copy_template(source: Path, copy: Path) -> None:
-    """Its file of banned words may be anywhere here, and is beside it in the image."""
+    """The files that it names may be anywhere here, and are beside it in the image."""
     files = files_of_template(source)
-    if BANNED_FILE not in files:
+    if not (named := named_files(files[TEMPLATE_FILE])):
         copy.write_bytes(files[TEMPLATE_FILE])
         return
-    banned = copy.with_suffix(f".{BANNED_FILE}")
-    banned.write_bytes(files[BANNED_FILE])
     document = tomlkit.parse(decode_text(files[TEMPLATE_FILE]))
-    document["banned"] = banned.name
+    for bundled_as, name in named.items():
+        ending = Path(name).suffix if bundled_as == ITEMS_FILE else ""  # It gives the format.
+        (beside := copy.with_name(f"{copy.stem}.{bundled_as}{ending}")).write_bytes(
+            files[bundled_as]
+        )
+        *tables, key = NAMED_BY[bundled_as]
+        (document[tables[0]] if tables else document)[key] = beside.name
     copy.write_text(document.as_string(), encoding="utf-8")
 
 

@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from secrets import token_hex
 
-from gpt2run.cloud.deploy.failures import DENIED
-from gpt2run.cloud.deploy.gcloud import ANY_FAILURE, Gcloud
+from gpt2run.cloud.deploy.failures import DENIED, GcloudFailed
+from gpt2run.cloud.deploy.gcloud import ANY_FAILURE, Gcloud, say
 from gpt2run.cloud.deploy.live import Secret
 from gpt2run.cloud.service.cloud_run import SERVE_ACCOUNT, account_address
 from gpt2run.settings import variable
 
 BUILD_ACCOUNT, BUILD_ROLE = "gpt2run-build", "roles/run.builder"
+SECRETS_API = "secretmanager.googleapis.com"
 
 Words = list[str]
 
@@ -19,13 +21,15 @@ def apis_for(builds: bool, stores_keys: bool) -> list[str]:
     names = ["run", "iam"]
     if builds:
         names += ["artifactregistry", "cloudbuild"]
-    if stores_keys:
-        names += ["secretmanager"]
-    return [f"{name}.googleapis.com" for name in names]
+    return [f"{name}.googleapis.com" for name in names] + ([SECRETS_API] if stores_keys else [])
 
 
 def keys_secret(service: str) -> str:
     return f"{service}-api-keys"
+
+
+def link_secret(service: str) -> str:
+    return f"{service}-link-key"
 
 
 def enable(gcloud: Gcloud, apis: Sequence[str]) -> None:
@@ -70,6 +74,28 @@ def store_keys(gcloud: Gcloud, keys: Iterable[str]) -> Secret:
     return name, (version or "").rpartition("/")[2]
 
 
+def make_link_key(gcloud: Gcloud, account: str) -> Secret | None:
+    """One that is there already stays, even from a service that was deleted, so links outlive that.
+
+    None is for a user who may not use Secret Manager. The site then works without links.
+    """
+    name, words = link_secret(gcloud.service), _create_link_key(gcloud.service)
+    try:
+        enable(gcloud, [SECRETS_API])
+        gcloud.run(*words, secret=token_hex(32), unless="already exists")
+        gcloud.change_project(*next(grants(account, [name], [])))
+    except GcloudFailed as failure:
+        if not re.search(DENIED, failure.said):
+            raise
+        say("Items get no links until it is deployed by someone who may use Secret Manager.")
+        return None
+    return name, "latest"
+
+
+def _create_link_key(service: str) -> Words:
+    return ["secrets", "create", link_secret(service), "--data-file=-"]
+
+
 def grants(account: str, secrets: Iterable[str], places: Iterable[str]) -> Iterator[Words]:
     """The commands that let an account read these secrets, and the buckets that `places` name."""
     member = f"--member=serviceAccount:{account}"
@@ -81,10 +107,12 @@ def grants(account: str, secrets: Iterable[str], places: Iterable[str]) -> Itera
         yield ["storage", "buckets", "add-iam-policy-binding", bucket, member, role]
 
 
-def first_commands(gcloud: Gcloud, account: str, builds: bool, stores_keys: bool) -> Iterator[str]:
+def first_commands(
+    gcloud: Gcloud, account: str, builds: bool, stores_keys: bool, signs_links: bool
+) -> Iterator[str]:
     """What the functions above do in a new project, for a shell."""
     project, secret = gcloud.project or "PROJECT", keys_secret(gcloud.service)
-    yield gcloud.shown("services", "enable", *apis_for(builds, stores_keys))
+    yield gcloud.shown("services", "enable", *apis_for(builds, stores_keys or signs_links))
     if account == account_address(SERVE_ACCOUNT, project):
         yield gcloud.shown("iam", "service-accounts", "create", SERVE_ACCOUNT)
     if builds:
@@ -93,6 +121,8 @@ def first_commands(gcloud: Gcloud, account: str, builds: bool, stores_keys: bool
     if stores_keys:
         yield gcloud.shown("secrets", "create", secret)
         yield f'printf %s "${variable("api_keys")}" | {gcloud.shown(*_add_version(secret))}'
+    if signs_links:
+        yield f"openssl rand -hex 32 | {gcloud.shown(*_create_link_key(gcloud.service))}"
 
 
 def _let_build(project: str) -> Words:

@@ -23,6 +23,7 @@ from gpt2run.text.restrictions import Record, required_of, write_record
 
 LOG_LINES = 40
 _KEYS, _RULES = variable("api_keys"), variable("required_rules")
+_LINK_KEY = variable("link_key")
 _ANYONE = ("--member=allUsers", "--role=roles/run.invoker")
 
 
@@ -47,14 +48,25 @@ class Rollout:
     def account(self) -> str:
         return self.choices.account_for(self.before, self.gcloud.project)
 
+    @property
+    def needs_link_key(self) -> bool:
+        """An image that is not described may hold a template."""
+        before, rules = self.before, self.contents.rules.values()
+        has_one = _LINK_KEY in before.secrets or "link_key" in before.settings
+        return not has_one and (not rules or any(each.template for each in rules))
+
     def script(self) -> Iterator[str]:
         """What `run` does in a new project, as shell commands.
 
         They write no record of the rules, so the server still checks any that a service has.
         """
         gcloud, stores_keys = self.gcloud, bool(self.choices.settings.api_keys)
-        yield from project.first_commands(gcloud, self.account, bool(self.folder), stores_keys)
+        yield from project.first_commands(
+            gcloud, self.account, bool(self.folder), stores_keys, self.needs_link_key
+        )
         secrets = {_KEYS: (project.keys_secret(gcloud.service), "latest")} if stores_keys else {}
+        if self.needs_link_key:
+            secrets[_LINK_KEY] = project.link_secret(gcloud.service), "latest"
         yield from (gcloud.shown(*words) for words in self._grants(secrets))
         builder = cloud_run.account_address(project.BUILD_ACCOUNT, gcloud.project or "PROJECT")
         yield gcloud.shown(*self._deploy_words(self.service, secrets, builder))
@@ -102,6 +114,8 @@ class Rollout:
         secrets = self.before.secrets | ({_KEYS: project.store_keys(gcloud, keys)} if keys else {})
         for words in self._grants(secrets):
             gcloud.change_project(*words)
+        if self.needs_link_key and (link_key := project.make_link_key(gcloud, self.account)):
+            secrets[_LINK_KEY] = link_key
         return secrets, builder
 
     def _grants(self, secrets: Mapping[str, Secret]) -> Iterator[list[str]]:

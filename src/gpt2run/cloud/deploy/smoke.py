@@ -9,6 +9,7 @@ import json
 import sys
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Mapping
 from typing import Any
@@ -78,9 +79,16 @@ def _require_facts(facts: Any, expected: Mapping[str, object]) -> Any:
 
 def require_text(url: str, headers: Mapping[str, str], fields: Mapping[str, object]) -> str:
     """A fine-tuned model may end any one text at once, but hardly all of them."""
+    model = urllib.parse.quote(str(fields.get("model", "")))
     for seed in range(5):
         asked = {**fields, "length": 20, "include_prefix": False, "seed": seed}
-        if text := call(f"{url}/generate", headers, asked)["text"]:
+        try:
+            text = call(f"{url}/generate", headers, asked)["text"]
+        except Failed as failure:
+            if failure.status != 403 or "/items/random" not in str(failure):
+                raise
+            text = call(f"{url}/items/random?model={model}", headers)["text"]  # It is not live.
+        if text:
             return str(text)
     raise Failed("/generate answered, but with no text")
 

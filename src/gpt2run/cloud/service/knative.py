@@ -50,12 +50,20 @@ def settings_map(service: str) -> str:
 
 def _container(service: ServiceSpec) -> Manifest:
     memory = f"{service.memory_gib}Gi"
-    keys = {"secretKeyRef": {"name": "gpt2run", "key": "api-keys", "optional": True}}
+    secrets = [
+        {
+            "name": variable(name),
+            "valueFrom": {
+                "secretKeyRef": {"name": "gpt2run", "key": name.replace("_", "-"), "optional": True}
+            },
+        }
+        for name in ("api_keys", "link_key")
+    ]
     variables = [{"name": name, "value": text} for name, text in service.variables(PROXIES).items()]
     return {
         "image": service.image,
         "ports": [{"name": "http1", "containerPort": PORT}],
-        "env": [*variables, {"name": variable("api_keys"), "valueFrom": keys}],
+        "env": [*variables, *secrets],
         # Limits that are kept here outlast `kubectl apply`, which replaces the list above.
         "envFrom": [{"configMapRef": {"name": settings_map(service.name), "optional": True}}],
         "resources": {

@@ -20,13 +20,13 @@ from gpt2run.models.precision import Precision, Wanted
 from gpt2run.models.rule_files import template_paths
 from gpt2run.models.shape import SHAPES, Architecture, Shape
 from gpt2run.models.text_files import broken, read_json
-from gpt2run.text.filenames import BANNED_FILE, TEMPLATE_FILE
+from gpt2run.text.filenames import NAMED_BY, TEMPLATE_FILE
 from gpt2run.text.template import Template
 from gpt2run.text.template_file import bundled_template, files_of_template
 from gpt2run.text.vocabulary import Vocabulary
 
 FORMAT_VERSION: Final = 3
-_TEMPLATE_FILES = (TEMPLATE_FILE, BANNED_FILE)
+_TEMPLATE_FILES = (TEMPLATE_FILE, *NAMED_BY)
 
 FILE_NAME = r"^\w[\w. -]{0,200}\Z"
 _FileName = Annotated[str, msgspec.Meta(pattern=FILE_NAME)]

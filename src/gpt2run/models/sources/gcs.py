@@ -25,10 +25,11 @@ from gpt2run.models.filenames import (
 )
 from gpt2run.models.formats.architectures import require_supported
 from gpt2run.models.formats.tf_checkpoint import by_preference, pointed_step
-from gpt2run.models.rule_files import TEMPLATE_NAMES, banned_file_name
+from gpt2run.models.rule_files import TEMPLATE_NAMES
 from gpt2run.models.sources.bucket import Bucket, Object, as_folder, is_visible
 from gpt2run.models.sources.search import only_model
 from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
+from gpt2run.text.template_file import named_files
 
 # Sizes, tokenizers, chat templates and pointers. Anything larger with such a name is training data.
 MOST_SIDE_FILE_BYTES = 32 * 2**20
@@ -131,9 +132,10 @@ def _require_supported(bucket: Bucket, file: Object) -> None:
 
 
 def _rules(bucket: Bucket, files: dict[str, Object]) -> list[Object]:
-    """The template, the file that it names, and the hashes of the training text."""
+    """The template, the files that it names, and the hashes of the training text."""
     found = [files[name] for name in TEMPLATE_NAMES if name in files]
-    if found and (name := banned_file_name(bucket.read(found[0], MOST_SIDE_FILE_BYTES))):
+    template = bucket.read(found[0], MOST_SIDE_FILE_BYTES) if found else b""
+    for name in named_files(template).values():
         if not (named := files.get(name.removeprefix("./"))):
             raise UserError(
                 f"{bucket.url(found[0].name)} names {excerpt(name)}, which is not beside it; "

@@ -19,9 +19,10 @@ from gpt2run.models.filenames import (
     is_archive,
 )
 from gpt2run.models.formats.architectures import require_supported
-from gpt2run.models.rule_files import TEMPLATE_NAMES, banned_file_name
+from gpt2run.models.rule_files import TEMPLATE_NAMES
 from gpt2run.models.text_files import read_json
 from gpt2run.text.filenames import CORPUS_FILE
+from gpt2run.text.template_file import named_files
 
 STOCK_MODEL = "openai-community/gpt2"
 # The names that gpt-2-simple's users know the stock models by.
@@ -73,7 +74,9 @@ def download_model(name: str) -> Path:
             break
     if not any(folder.glob(pattern)) and not (folder / ADAPTER_CONFIG).exists():
         raise UserError(f"{name} on the hub has no model.safetensors, pytorch_model.bin or adapter")
-    _download_banned_words(repository.partition("@")[0], folder)
+    template = next(filter(Path.exists, (folder / name for name in TEMPLATE_NAMES)), None)
+    for named in named_files(template.read_bytes() if template else b"").values():
+        _download_named_file(repository.partition("@")[0], folder, named)
     return folder
 
 
@@ -91,11 +94,8 @@ def download_stock_tokenizer() -> Path:
     return _download(STOCK_MODEL, _TOKENIZER, failure)
 
 
-def _download_banned_words(repository: str, snapshot: Path) -> None:
-    """The file that the template names. A stranger's template may name none on this machine."""
-    template = next(filter(Path.exists, (snapshot / name for name in TEMPLATE_NAMES)), None)
-    if not template or not (name := banned_file_name(template.read_bytes())):
-        return
+def _download_named_file(repository: str, snapshot: Path, name: str) -> None:
+    """One that the template names. A stranger's template may name none on this machine."""
     path = PurePosixPath(name)
     inside = not name.startswith(("/", "~")) and ".." not in path.parts
     if inside and not (snapshot / path).is_file():

@@ -10,8 +10,9 @@ from gpt2run.client.errors import ApiError
 from gpt2run.settings import Settings
 from gpt2run.web.http.origins import require_allowed_origin
 
-# Probes, and what a browser loads before it can be given a key.
-OPEN_ENDPOINTS = ("health", "ready", "ui", "openapi")
+# A browser loads these without a key, and from any site's link.
+PAGES = ("ui", "ui/file", "ui/image", "item", "gallery", "openapi")
+OPEN_ENDPOINTS = ("health", "ready", *PAGES)
 
 
 class Access:
@@ -22,7 +23,7 @@ class Access:
     def check(self) -> None:
         """Sets `g.client`, or raises."""
         if request.endpoint != "health":
-            require_allowed_origin(self._settings, is_a_page=request.endpoint in ("ui", "openapi"))
+            require_allowed_origin(self._settings, is_a_page=request.endpoint in PAGES)
         if request.endpoint in OPEN_ENDPOINTS:
             return
         if request.method != "OPTIONS":  # a preflight carries no key

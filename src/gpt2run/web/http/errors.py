@@ -1,14 +1,15 @@
-"""Turns whatever a route raised into a JSON error."""
+"""Turns whatever a route raised into a JSON error, or for a person into a plain page."""
 
 import logging
 
-from flask import Response, g, jsonify
+from flask import Response, g, jsonify, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from gpt2run.client.channel import ClientLeft, RunnerGone
 from gpt2run.client.errors import ApiError
 from gpt2run.dialects.base import Dialect
 from gpt2run.engine.types import Refused
+from gpt2run.web.rendering import Site, render
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,9 @@ def error_response(error: Exception) -> Response:
     g.record.outcome = failure.code
     if isinstance(error, Refused) and "kind" in g:
         g.outlook = error.refusal.outlook
+    if request.endpoint in ("item", "gallery"):
+        kind = "missing" if failure.status < 429 else "away"
+        return render("message", Site(), failure.status, kind=kind)
     status, body = g.get("dialect", Dialect).error(failure)
     response = jsonify(body)
     response.status_code = status

@@ -8,7 +8,9 @@ export class Failure extends Error {
   }
 }
 
-export const address = (path) => new URL(path, location.origin + location.pathname).href;
+const HOME = location.origin + location.pathname; // The address bar later shows items' links.
+
+export const address = (path) => new URL(path, HOME).href;
 
 export class Client {
   #authorisation = {};
@@ -31,10 +33,10 @@ export class Client {
   }
 
   /** Resolves once the server has accepted the request, to its events. */
-  async generate(fields, signal) {
+  async generate(path, fields, signal) {
     const body = JSON.stringify({ ...fields, stream: true });
     const headers = { "Content-Type": "application/json" };
-    const response = await this.#send("generate", { method: "POST", body, headers, signal });
+    const response = await this.#send(path, { method: "POST", body, headers, signal });
     if (!response.headers.get("Content-Type")?.startsWith("text/event-stream")) {
       throw new Failure({ code: "unexpected" }, response.status);
     }
@@ -68,7 +70,12 @@ async function* events(body) {
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
       if (event.error) throw new Failure(event.error);
-      yield event;
+      yield event.choices ? fromChat(event) : event;
     }
   }
+}
+
+function fromChat({ choices: [choice], usage }) {
+  const { delta, finish_reason: reason, finish_cause: cause } = choice ?? {};
+  return { text: delta?.content, thought: delta?.reasoning_content, finish_reason: cause ?? reason, usage };
 }

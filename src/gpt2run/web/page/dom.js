@@ -16,20 +16,27 @@ export function setEnabled(id, enabled) {
   byId(id).setAttribute("aria-disabled", !enabled);
 }
 
-/** Makes the button copy a text. Plain HTTP has no clipboard: there its source is selected. */
-export function copyOnClick(button, text, source) {
+/** Makes the button copy a text. It keeps its width, so that no other moves under the pointer. */
+export function copyOnClick(button, text) {
   const label = button.textContent;
   let timer;
   button.addEventListener("click", async () => {
-    try {
-      await navigator.clipboard.writeText(text());
-      button.textContent = "Copied";
-    } catch {
-      if (source.select) source.select();
-      else getSelection().selectAllChildren(source);
-      button.textContent = "Selected";
-    }
+    button.style.minWidth = `${button.getBoundingClientRect().width}px`;
+    const copied = await copy(text());
+    button.focus();
+    button.textContent = copied ? "Copied" : "Failed";
     clearTimeout(timer);
     timer = setTimeout(() => (button.textContent = label), 1500);
   });
+}
+
+/** A page that came over plain HTTP has no `clipboard`. */
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text).then(() => true, () => false);
+  const carrier = element("textarea", { value: text, readOnly: true, className: "carrier" });
+  document.body.append(carrier);
+  carrier.select();
+  const copied = document.execCommand("copy");
+  carrier.remove();
+  return copied;
 }

@@ -1,24 +1,15 @@
-// The story and its history. It knows nothing of the document or the server.
+// A story's text, with the model's passages in it.
 
-const STEPS_KEPT = 200;
+import { History } from "./history.js";
+
 const TAKES_KEPT = 6;
 
 /**
- * A state is never changed. `marks` are the model's parts, as [from, to]. `passage` is the model's
- * latest part, { from, takes, chosen }, for as long as the writer has changed nothing since.
+ * `marks` are the model's parts, as [from, to]. `passage` is the latest of them, as
+ * { from, takes, chosen, edited }, and `prefix` is the text that it continued. A take is one version
+ * of it, as { text, fields, tokens, seconds }, where `fields` are those of its request.
  */
-export const BLANK = { text: "", marks: [], passage: null, typed: false };
-
-/** The span of `before` that gave way to a span of `after`, which ends no sooner than `caret`. */
-export function difference(before, after, caret = 0) {
-  let tail = 0;
-  const longestTail = Math.min(before.length, after.length - caret);
-  while (tail < longestTail && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
-  const [oldEnd, newEnd] = [before.length - tail, after.length - tail];
-  let start = 0;
-  while (start < Math.min(oldEnd, newEnd) && before[start] === after[start]) start++;
-  return { start, oldEnd, newEnd };
-}
+const BLANK = { text: "", prefix: "", marks: [], passage: null, typed: false };
 
 function marksAfter(marks, { start, oldEnd, newEnd }) {
   const shift = newEnd - oldEnd;
@@ -30,81 +21,54 @@ function marksAfter(marks, { start, oldEnd, newEnd }) {
     .filter(([from, to]) => from < to);
 }
 
-export class Draft {
-  #past;
-  #future = [];
-  #typingAt = null; // typing that goes on from here belongs to the same step
-
-  constructor(states = [BLANK]) {
-    this.#past = states.slice(0, -1);
-    this.now = states.at(-1);
+export class Draft extends History {
+  constructor(stored = { now: BLANK }) {
+    super(stored);
   }
 
-  get states() {
-    return [...this.#past, this.now];
+  get canRetry() {
+    return Boolean(this.now.passage && !this.now.passage.edited);
   }
 
-  get canUndo() {
-    return this.#past.length > 0;
+  /** The chosen take keeps its request for as long as any of its text is left. */
+  edited(change) {
+    const { marks, passage, prefix, text } = this.now;
+    const left = passage ? marksAfter(passage.edited ?? [[passage.from, text.length]], change) : [];
+    if (!left.length) return { ...BLANK, marks: marksAfter(marks, change) };
+    const kept = { takes: [passage.takes[passage.chosen]], chosen: 0, edited: left };
+    return { prefix, marks: marksAfter(marks, change), passage: kept };
   }
 
-  get canRedo() {
-    return this.#future.length > 0;
-  }
-
-  /** The text that the latest passage continues. */
-  get beforePassage() {
-    return this.now.text.slice(0, this.now.passage?.from);
-  }
-
-  /** Typing that was undone moves into the past, where further undoing finds it. */
-  step(state) {
-    const undone = this.#future.find(({ typed }) => typed);
-    this.#past = [...this.states, ...(undone ? [undone, this.now] : [])].slice(-STEPS_KEPT);
-    [this.now, this.#future, this.#typingAt] = [state, [], null];
-  }
-
-  edit(text, caret) {
-    const change = difference(this.now.text, text, caret);
-    const state = { text, marks: marksAfter(this.now.marks, change), passage: null, typed: true };
-    const adds = change.start === change.oldEnd;
-    if (adds && change.start === this.#typingAt) this.now = state;
-    else this.step(state);
-    this.#typingAt = adds && !/[.!?\n]/.test(text[change.newEnd - 1]) ? change.newEnd : null;
-  }
-
-  /** Makes room for `count` takes: of a new passage, or beside those of the latest one. */
-  open(count, again) {
-    const { from, takes } = again ? this.now.passage : { from: this.now.text.length, takes: [] };
-    const kept = takes.filter(Boolean).slice(count - TAKES_KEPT);
-    this.step(this.#with({ from, takes: [...kept, ...Array(count).fill("")], chosen: kept.length }));
+  /** Starts a new passage with this take, or puts it beside those of the latest one. */
+  open(take, again) {
+    const { text, passage } = this.now;
+    const { from, takes } = again ? passage : { from: text.length, takes: [] };
+    const kept = takes.slice(1 - TAKES_KEPT);
+    this.step(this.#with({ from, takes: [...kept, take], chosen: kept.length }));
     return kept.length;
   }
 
-  write(take, text) {
+  /** A further take of the passage that is being written. */
+  add(take) {
     const { passage } = this.now;
-    this.now = this.#with({ ...passage, takes: passage.takes.with(take, text) });
+    this.now = this.#with({ ...passage, takes: [...passage.takes, take] });
+    return passage.takes.length;
+  }
+
+  write(at, changes) {
+    const { passage } = this.now;
+    const takes = passage.takes.with(at, { ...passage.takes[at], ...changes });
+    this.now = this.#with({ ...passage, takes });
   }
 
   choose(chosen) {
     this.now = this.#with({ ...this.now.passage, chosen });
   }
 
-  undo() {
-    if (!this.canUndo) return;
-    this.#future.unshift(this.now);
-    [this.now, this.#typingAt] = [this.#past.pop(), null];
-  }
-
-  redo() {
-    if (!this.canRedo) return;
-    this.#past.push(this.now);
-    this.now = this.#future.shift();
-  }
-
   #with(passage) {
-    const text = this.now.text.slice(0, passage.from) + passage.takes[passage.chosen];
+    const prefix = this.now.text.slice(0, passage.from);
+    const text = prefix + passage.takes[passage.chosen].text;
     const earlier = this.now.marks.filter(([from]) => from < passage.from);
-    return { text, marks: [...earlier, [passage.from, text.length]], passage, typed: false };
+    return { text, prefix, marks: [...earlier, [passage.from, text.length]], passage, typed: false };
   }
 }

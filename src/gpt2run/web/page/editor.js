@@ -1,19 +1,21 @@
-// The writer's editor: its commands, the requests that they make, and saving.
+// The writer's editor: its commands, and the requests that they make.
 
-import { byId, copyOnClick, count, element, setEnabled } from "./dom.js";
-import { BLANK, Draft } from "./draft.js";
+import { historyCommand, tieToHistory } from "./box.js";
+import { byId, count, setEnabled } from "./dom.js";
+import { Draft } from "./draft.js";
+import { History } from "./history.js";
 import { showDraft, showEnd, showTakes } from "./paper.js";
 import { randomSeed, readSampling } from "./sampling.js";
-import { showFigures, showStatus, wordsForEnding } from "./status.js";
-import { keep, onKeptElsewhere, recall } from "./storage.js";
+import { Sheet } from "./sheet.js";
+import { isCutShort, showStatus, wordsForEnding } from "./status.js";
+import { forget, recall } from "./storage.js";
 
 const ALTERNATIVES = 3;
-const STEPS_SAVED = 12;
-const SAVE_EVERY_MS = 300;
 const STRIDE = 40_000; // characters; a prefix may have 100,000
+const END_OF_TEXT = "<|endoftext|>";
+const LARGE_LOSS = 80; // characters
 
 const story = byId("story");
-const memory = byId("memory");
 
 /** The start of a very long story is left out in strides, so that the server's cache still fits. */
 function sendable(text) {
@@ -22,61 +24,44 @@ function sendable(text) {
 }
 
 /** A text area has only one kind of line end. */
-const asProse = (text) => text.replaceAll("<|endoftext|>", "\n\n").replace(/\r\n?/g, "\n");
+const asProse = (text) => text.replaceAll(END_OF_TEXT, "\n\n").replace(/\r\n?/g, "\n");
 
-export class Editor {
-  #runner;
-  #draft = new Draft(recall("draft") ?? undefined);
-  #saving = null;
+export class Editor extends Sheet {
+  path = "generate";
+  #hasBegun = false; // The passage that is being written has some text.
 
-  constructor(runner) {
-    this.#runner = runner;
-    const commands = {
-      retry: () => this.#draft.now.passage && this.#start(1, true),
-      alternatives: () => this.#start(ALTERNATIVES, false),
-      undo: () => this.#change((draft) => draft.undo()),
-      redo: () => this.#change((draft) => draft.redo()),
-      new: () => this.#change((draft) => draft.now.text && draft.step(BLANK)),
-      download: () => this.#download(),
-    };
-    for (const [id, command] of Object.entries(commands)) byId(id).onclick = command;
+  constructor(runner, onChange) {
+    super("story", runner, onChange);
+    this.#takeOverTheOnlyDraft();
+    tieToHistory(story, (change) => this.#edit(change));
+    story.addEventListener("compositionstart", () => runner.stop());
+    for (const id of ["undo", "redo"]) byId(id).onclick = () => this.#edit((draft) => draft[id]());
+    document.addEventListener("keydown", (event) => {
+      const command = historyCommand(event);
+      if (!command || byId("paper").hidden || event.target.matches("input, textarea")) return;
+      event.preventDefault();
+      byId(command).click();
+    });
+    byId("alternatives").onclick = () => runner.run(() => this.#generate(ALTERNATIVES, false));
     byId("takes").onclick = ({ target }) => {
       const take = target.closest("button");
-      if (take) this.#draft.choose(Number(take.value));
-      this.#changed();
+      if (!take) return;
+      if (!this.#hasBegun) runner.stop(); // It would continue the version that was shown before.
+      this.change("story", (draft) => draft.choose(Number(take.value)));
     };
-    story.addEventListener("compositionstart", () => runner.stop());
-    story.addEventListener("input", () => {
-      this.#change((draft) => draft.edit(story.value, story.selectionEnd));
-    });
-    story.addEventListener("beforeinput", (event) => {
-      const command = { historyUndo: commands.undo, historyRedo: commands.redo }[event.inputType];
-      if (!command) return;
-      event.preventDefault();
-      command();
-    });
-    document.addEventListener("keydown", (event) => {
-      const ownHistory = event.target !== story && event.target.matches("input, textarea");
-      if (byId("editor").hidden || ownHistory || event.altKey) return;
-      const command = { z: event.shiftKey ? "redo" : "undo", y: "redo" }[event.key.toLowerCase()];
-      if (!command || !(event.ctrlKey || event.metaKey)) return;
-      event.preventDefault();
-      commands[command]();
-    });
-    copyOnClick(byId("copy-text"), () => story.value, story);
+  }
 
-    memory.value = recall("memory") ?? "";
-    byId("memory-fold").open = Boolean(memory.value);
-    memory.addEventListener("input", () => keep("memory", memory.value));
-    onKeptElsewhere("memory", (text) => (memory.value = text));
-    onKeptElsewhere("draft", (states) => this.#adopt(states.at(-1)));
-    addEventListener("pagehide", () => this.#save());
-    document.addEventListener("visibilitychange", () => this.#save());
-    this.refresh();
+  build({ story: stored, memory }) {
+    return { story: new Draft(stored), memory: new History(memory) };
+  }
+
+  get text() {
+    return this.parts.story.now.text;
   }
 
   show() {
-    document.title = "gpt2run";
+    super.show();
+    this.refresh();
     showEnd();
   }
 
@@ -85,100 +70,114 @@ export class Editor {
   }
 
   inputOf(name) {
-    return { prefix: story, memory }[name];
+    return { prefix: story, memory: byId("memory") }[name];
   }
 
-  request(text = this.#draft.now.text) {
+  request(text = this.text) {
+    const memory = this.parts.memory.now.text;
     return {
       prefix: sendable(text),
-      ...(memory.value.trim() && { memory: memory.value.replace(/\n?$/, "\n") }),
+      ...(memory.trim() && { memory: memory.replace(/\n?$/, "\n") }),
       ...readSampling(),
       include_prefix: false,
       context_shift: true,
     };
   }
 
-  async generate(samples = 1, again = false) {
-    const fields = this.request(again ? this.#draft.beforePassage : undefined);
-    if (again || !("seed" in fields)) fields.seed = randomSeed();
-    if (samples > 1) fields.nsamples = samples;
-    byId("space-hint").hidden = !fields.prefix.endsWith(" ");
-    showEnd();
-    let outcome = await this.#write(fields, again).catch((failure) => {
-      if (samples < 2 || !/at most \d+ sequences/.test(failure.message)) throw failure;
-    });
-    if (!outcome) return this.generate(samples - 1, again); // a small server takes fewer at once
-    if (outcome.blank && outcome.summary.finish_reason === "stop" && fields.truncate) {
-      // The model thinks that the text is over, and the writer does not.
-      outcome = await this.#write({ ...fields, truncate: undefined }, again);
-    }
-    showStatus(wordsForEnding(outcome.summary, fields.length));
-    showFigures(fields.seed, outcome.summary.usage.completion_tokens, outcome.seconds);
+  /** The request and the figures of the passage on screen. */
+  get origin() {
+    const { passage, prefix } = this.parts.story.now;
+    const take = passage?.takes[passage.chosen];
+    return take?.fields && { ...take, fields: { prefix: sendable(prefix), ...take.fields } };
   }
 
-  /** The draft changes only once there is text to put in it. */
-  async #write(fields, again) {
-    const texts = Array(fields.nsamples ?? 1).fill("");
-    let first = null;
-    const outcome = await this.#runner.stream(fields, (index, text) => {
-      texts[index] += text;
-      if (first === null) {
-        if (!texts[index].trim()) return;
-        first = this.#draft.open(texts.length, again);
-      }
-      texts.forEach((each, take) => this.#draft.write(first + take, asProse(each)));
-      this.#changed();
-    });
-    return { ...outcome, blank: first === null };
+  submit() {
+    this.runner.run(() => this.#generate(1, false));
+  }
+
+  retry() {
+    if (this.parts.story.canRetry) this.runner.run(() => this.#generate(1, true));
   }
 
   refresh() {
-    const { now, canUndo, canRedo } = this.#draft;
-    const { running } = this.#runner;
+    super.refresh();
+    const { now, canUndo, canRedo, canRetry } = this.parts.story;
+    const { running } = this.runner;
+    if (!running) this.#hasBegun = false;
     showDraft(now);
     showTakes(now.passage);
-    const enabled = { retry: now.passage && !running, alternatives: !running, undo: canUndo };
+    const enabled = { retry: canRetry && !running, alternatives: !running, undo: canUndo };
     for (const [id, value] of Object.entries({ ...enabled, redo: canRedo })) setEnabled(id, value);
-    for (const id of ["new", "copy-text", "download"]) setEnabled(id, now.text);
     byId("words").textContent = count(now.text.match(/\S+/g)?.length ?? 0, "word");
   }
 
-  #start(samples, again) {
-    this.#runner.run(() => this.generate(samples, again));
+  /** Each take is a request with a seed of its own. The first reads the prompt for the others. */
+  async #generate(takes, again) {
+    const fields = this.request(again ? this.parts.story.now.prefix : undefined);
+    if (again || !("seed" in fields)) fields.seed = randomSeed();
+    byId("space-hint").hidden = !fields.prefix.endsWith(" ");
+    showEnd();
+    const others = [];
+    const open = (take) => {
+      this.#hasBegun = true;
+      while (others.length < takes - 1) {
+        const other = this.#write({ ...fields, seed: randomSeed() }, (t) => this.parts.story.add(t));
+        // A small server has no room for all of them.
+        others.push(other.catch((failure) => ({ failure: failure.status !== 429 && failure })));
+      }
+      return this.parts.story.open(take, again);
+    };
+    const endings = [await this.#write(fields, open), ...(await Promise.all(others))];
+    for (const { failure } of endings) if (failure) throw failure;
+    const worst = endings.find(({ reason }) => reason && isCutShort(reason)) ?? endings[0];
+    const isCutAtOnce = worst.isBlank && worst.reason === "stop";
+    showStatus(isCutAtOnce ? "It reached “Cut at” before any text." : wordsForEnding(worst, fields.length));
+  }
+
+  /** The draft changes only once there is text to put in it. `place` gives the take its place. */
+  async #write(fields, place) {
+    const { prefix, ...own } = fields;
+    let [text, at] = ["", null];
+    const { reason, tokens, seconds } = await this.runner.stream(this.path, fields, (piece) => {
+      text += piece;
+      if (at === null && !text.trim()) return;
+      at ??= place({ text: "", fields: own });
+      this.parts.story.write(at, { text: asProse(text) });
+      this.changed();
+    });
+    if (at !== null) this.change("story", (draft) => draft.write(at, { tokens, seconds }));
+    // The model thinks that the text is over, and the writer does not.
+    const goesOn = at === null && reason === "stop" && fields.truncate === END_OF_TEXT;
+    if (goesOn) return this.#write({ ...fields, truncate: undefined }, place);
+    return { reason, tokens, isBlank: at === null };
   }
 
   /** The writer's change comes first: the model stops where it is. */
-  #change(change) {
-    change(this.#draft); // before the stop, which redraws the text area from the draft
-    this.#runner.stop();
-    this.#changed();
+  #edit(change) {
+    const [before, title, stored] = [this.text.length, this.title, this.parts.story.now];
+    this.change("story", change); // before the stop, which redraws the text area from the draft
+    this.runner.stop();
+    // A story that was typed over would otherwise last only as long as its undo step.
+    const { now, canRedo } = this.parts.story;
+    const wasReplaced = now.typed && !canRedo && !now.text.includes(title.slice(0, 40));
+    if (wasReplaced && before >= LARGE_LOSS && !now.text.includes(stored.text.slice(-40))) {
+      this.shelf.keepApart(title, { story: { now: stored }, memory: { now: this.parts.memory.now } });
+    }
   }
 
-  #changed() {
-    this.refresh();
-    this.#saving ??= setTimeout(() => this.#save(), SAVE_EVERY_MS);
-  }
-
-  #save() {
-    if (this.#saving === null) return;
-    clearTimeout(this.#saving);
-    this.#saving = null;
-    const { states, now } = this.#draft;
-    byId("unsaved").hidden = keep("draft", states.slice(-STEPS_SAVED)) || keep("draft", [now]);
-  }
-
-  /** Another tab has written. What this one had is one undo away. */
-  #adopt(state) {
-    if (state.text === this.#draft.now.text) return;
-    this.#runner.stop();
-    this.#draft.step(state);
-    this.refresh();
-  }
-
-  #download() {
-    if (!story.value) return;
-    const href = URL.createObjectURL(new Blob([story.value], { type: "text/plain;charset=utf-8" }));
-    element("a", { href, download: "story.txt" }).click();
-    setTimeout(URL.revokeObjectURL, 60_000, href);
+  /** Release 0.2.0 stored one draft for all tabs, as a list of states, and one memory. */
+  #takeOverTheOnlyDraft() {
+    const states = (recall("draft") ?? []).map(({ passage, ...state }) => ({
+      ...state,
+      prefix: passage ? state.text.slice(0, passage.from) : "",
+      passage: passage && { ...passage, takes: passage.takes.map((text) => ({ text })) },
+    }));
+    const memory = recall("memory") ?? "";
+    if (!states.length && !memory) return;
+    const draft = new Draft(states.length ? { now: states[0] } : undefined);
+    for (const state of states.slice(1)) draft.step(state);
+    const content = { story: draft.stored, memory: { now: { text: memory } } };
+    if (!this.shelf.keepApart((draft.now.text || memory).slice(0, 120), content)) return;
+    for (const name of ["draft", "memory"]) forget(name);
   }
 }

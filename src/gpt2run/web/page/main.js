@@ -1,100 +1,107 @@
-// Joins the parts: finds the models, asks for a key, and shows the editor or the visitors' page.
+// Joins the parts: finds the models, asks for a key, and shows the view that the model calls for.
 
+import { Chat } from "./chat.js";
 import { Client, address } from "./client.js";
 import { byId, copyOnClick, setEnabled } from "./dom.js";
 import { Editor } from "./editor.js";
-import { linkedModel } from "./link.js";
-import { COLD_START, clearNotice, noticeFailure, noticeIfSlow } from "./notice.js";
+import { CHANGED, COLD_START, clearNotice, noticeFailure, noticeIfSlow, showNotice } from "./notice.js";
 import { checkForm, clearProblem, inPlainWords, showProblem } from "./problems.js";
 import { Runner } from "./runner.js";
 import { SAMPLING_FIELDS, limitLength, setUpSampling } from "./sampling.js";
+import { shownText } from "./sheet.js";
 import { FOR_DEVELOPER, Site } from "./site.js";
 import { SNIPPETS } from "./snippets.js";
-import { showStatus } from "./status.js";
-import { keep, recall } from "./storage.js";
+import { showFigures, showStatus } from "./status.js";
+import { forget, keep, recall } from "./storage.js";
+import { kindOfView, showParts } from "./views.js";
 
+const HOME = new URL(location.href);
 const form = byId("request");
 const picker = byId("model");
 const client = new Client();
-const runner = new Runner(client, { prepare, sending, changed: refresh, failed: report });
-const editor = new Editor(runner);
-const site = new Site(runner);
-let view = editor;
-let model = null; // the chosen one, once the server has described it
-let sent = null; // the latest request, until the form changes
+const identity = () => (picker.length > 1 ? { model: picker.value } : {});
+const runner = new Runner(client, { prepare, identity, changed: refresh, failed: report });
+const views = {
+  editor: new Editor(runner, refresh),
+  chat: new Chat(runner, refresh),
+  site: new Site(runner, refresh),
+};
+let view = null; // There is none until the server has described the model.
+let model = null;
 let needsKey = false;
 let facts = null;
 
-const identity = () => (picker.length > 1 ? { model: picker.value } : {});
-const forVisitors = () => view === site && !FOR_DEVELOPER;
+const forVisitors = () => Boolean(model?.template) && !FOR_DEVELOPER;
 
-async function loadModel(signal) {
-  if (!picker.length) {
-    const names = (await client.get("v1/models", signal)).data.map(({ id }) => id);
-    const wanted = [linkedModel(), recall("model")].find((name) => names.includes(name));
-    picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === wanted)));
-    byId("picker").hidden = names.length < 2;
-  }
-  const name = picker.value;
-  // Only this route knows of a template that travels with a model which is not yet loaded.
-  const described = await client.get(`v1/models/${encodeURIComponent(name)}`, signal);
-  if (name !== picker.value || model) return;
-  model = described;
-  showView();
-  byId("key-form").hidden = true;
-  byId("key").value = "";
-}
+// Only this route knows of a template that travels with a model which is not yet loaded.
+const describe = (name, signal) => client.get(`v1/models/${encodeURIComponent(name)}`, signal);
 
-function showView() {
-  view = model?.template ? site : editor;
-  document.body.dataset.view = view === site ? "site" : "editor";
-  for (const part of document.querySelectorAll("[data-for]")) {
-    const viewers = part.dataset.for;
-    part.hidden = viewers === "developer" ? forVisitors() : viewers !== document.body.dataset.view;
-  }
-  form.hidden = false;
-  limitLength(model);
-  view.show(model, identity());
-  refresh();
+async function listModels() {
+  const names = (await client.get("v1/models")).data.map(({ id }) => id);
+  const wanted = [HOME.searchParams.get("model"), recall("model")].find((name) => names.includes(name));
+  picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === wanted)));
+  byId("picker").hidden = names.length < 2;
 }
 
 /** At the start, with each new key, and with each choice of model. */
 async function connect() {
   runner.stop();
-  [model, sent] = [null, null];
   delete form.dataset.model;
   showStatus("");
   noticeIfSlow(COLD_START);
+  byId("reconnect").hidden = true;
   try {
-    await loadModel();
-    if (runner.running || !model) return;
+    if (!picker.length) await listModels();
+    const name = picker.value;
+    const described = await describe(name);
+    if (name !== picker.value) return;
+    runner.stop();
+    model = described;
+    byId("key-form").hidden = true;
+    byId("key").value = "";
     clearNotice();
+    showView();
     if (!isVisible(document.activeElement)) view.focus();
-    if (view === site) site.followAddress();
-    refresh();
+    if (view === views.site) await view.followAddress();
+    if (recall("changed", "sessionStorage")) showNotice(CHANGED);
+    forget("changed", "sessionStorage");
+    form.dataset.model = model.id;
   } catch (failure) {
-    if (form.hidden) showView();
-    if (!runner.running) report(failure);
+    byId("reconnect").hidden = failure.code === "invalid_api_key";
+    report(failure);
   }
+}
+
+function showView() {
+  const kind = kindOfView(model, form.elements.kind.value);
+  showParts(model, kind, identity(), needsKey);
+  form.hidden = false;
+  limitLength(model);
+  views.chat.takesMemory = !model.template;
+  view = null;
+  views[kind].show(model);
+  view = views[kind];
+  refresh();
 }
 
 const isVisible = (element) => element !== document.body && element.checkVisibility();
 
+/** A tab may have been open since before the server changed, and would then send the wrong fields. */
 async function prepare(signal) {
-  if (!model) await loadModel(signal);
-  return checkForm(form);
-}
-
-function sending(fields) {
-  sent = fields;
-  refresh();
-  return { ...identity(), ...fields };
+  const now = await describe(picker.value, signal).catch((failure) => {
+    if (failure.code !== "model_not_found") throw failure;
+  });
+  if (JSON.stringify(now) === JSON.stringify(model)) return checkForm(form);
+  keep("changed", true, "sessionStorage");
+  history.replaceState(null, "", HOME.pathname + HOME.search);
+  location.reload();
+  return false;
 }
 
 function report(failure) {
   const { code, param, message } = failure;
-  const control = !forVisitors() && SAMPLING_FIELDS.includes(param) && byId(param);
-  const input = view.inputOf(param) ?? control;
+  const control = SAMPLING_FIELDS.includes(param) && !byId("sampling").hidden && byId(param);
+  const input = view?.inputOf(param) ?? control;
   const keyWanted = code === "invalid_api_key";
   clearNotice();
   if (input) showProblem(input, inPlainWords(message));
@@ -110,26 +117,31 @@ function report(failure) {
 
 /** Brings all that follows from the form and the state up to date. */
 function refresh() {
-  const { running } = runner;
+  if (!view) return;
+  view.refresh();
+  const { origin } = view;
   const snippet = SNIPPETS[form.elements.language.value];
-  const fields = { ...identity(), ...(view.shownRequest ?? sent ?? view.request()) };
-  byId("snippet").textContent = snippet(address("generate"), fields, needsKey);
+  const fields = { ...identity(), ...(origin?.fields ?? view.request()) };
+  byId("snippet").textContent = snippet(address(view.path), fields, needsKey);
+  byId("code-hint").textContent = origin ? "This wrote the latest text." : "This is the next request.";
+  showFigures(origin);
 
   // /ready describes the default model, and another may have another precision.
   const isDefault = picker.selectedIndex <= 0;
-  const parts = [model?.id ?? facts?.model, isDefault && facts?.precision, facts?.device];
+  const parts = [model.id, isDefault && facts?.precision, facts?.device];
   byId("facts").textContent = parts.filter(Boolean).join(" · ");
 
-  if (model) form.dataset.model = model.id;
-  if (!running && document.activeElement === byId("stop")) byId("continue").focus();
-  for (const id of ["continue", "make"]) setEnabled(id, !running);
+  const { running } = runner;
+  if (!running && document.activeElement === byId("stop")) {
+    byId(view === views.chat ? "send" : "continue").focus();
+  }
+  for (const id of ["continue", "send", "make"]) setEnabled(id, !running);
   setEnabled("stop", running);
-  for (const id of ["paper", "item"]) byId(id).setAttribute("aria-busy", running);
-  editor.refresh();
+  for (const id of ["paper", "item", "turns"]) byId(id).setAttribute("aria-busy", running);
 }
 
 function onKey(event) {
-  if (event.isComposing) return;
+  if (event.isComposing || event.defaultPrevented) return;
   if (event.key === "Escape") runner.stop();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
@@ -138,36 +150,36 @@ function onKey(event) {
 }
 
 setUpSampling();
+form.elements.kind.value = recall("kind") ?? "chat";
 form.addEventListener("input", ({ target }) => {
   if (target.ariaInvalid) clearProblem();
-  if (target.name !== "language") sent = null;
+  if (target.name === "kind") {
+    keep("kind", target.value);
+    runner.stop();
+    showStatus("");
+    showView();
+  }
   refresh();
 });
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  runner.run(() => view.generate());
+  if (form.dataset.model) view.submit();
 });
 picker.addEventListener("change", () => {
   keep("model", picker.value);
-  if (location.hash) history.pushState(null, "", location.pathname + location.search);
+  HOME.searchParams.set("model", picker.value);
+  HOME.hash = "";
+  history.replaceState(null, "", HOME);
   connect();
 });
-addEventListener("popstate", () => {
-  const name = linkedModel();
-  if (name !== picker.value && [...picker.options].some(({ value }) => value === name)) {
-    picker.value = name;
-    connect();
-  } else if (view === site) {
-    showStatus("");
-    site.followAddress();
-    refresh();
-  }
-});
+addEventListener("popstate", () => view === views.site && view.followAddress());
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   connect();
 });
+byId("reconnect").addEventListener("click", connect);
 byId("key").addEventListener("input", ({ target }) => client.useKey(target.value.trim()));
+byId("retry").addEventListener("click", () => view.retry());
 byId("stop").addEventListener("click", () => runner.stop());
 byId("reuse-seed").addEventListener("click", ({ target }) => {
   byId("seed").value = target.value;
@@ -175,7 +187,8 @@ byId("reuse-seed").addEventListener("click", ({ target }) => {
   byId("seed").focus();
 });
 document.addEventListener("keydown", onKey);
-copyOnClick(byId("copy-code"), () => byId("snippet").textContent, byId("snippet"));
+copyOnClick(byId("copy-text"), shownText);
+copyOnClick(byId("copy-code"), () => byId("snippet").textContent);
 if (/Mac|iPhone|iPad/.test(navigator.userAgent)) {
   byId("continue").querySelector("kbd").textContent = "⌘ Enter";
 }

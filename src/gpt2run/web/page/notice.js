@@ -38,7 +38,15 @@ const BY_CODE = {
   unreachable: ["The server cannot be reached", "Check your connection, then try again."],
   cut_off: ["The connection was lost", "The text is incomplete. Try again."],
 };
-const AGAIN = "Please check what you entered, or the link, and try again.";
+const NOT_THE_VISITORS = {
+  title: "The site could not do that",
+  advice: "If you entered a long text, try a shorter one. Otherwise its owner needs to look into it.",
+};
+export const OLD_LINK = {
+  title: "That link no longer opens",
+  advice: "It is from an earlier version of this site, and did not hold its item.",
+};
+export const CHANGED = { title: "This site has just changed", advice: "Please try again." };
 const FOR_VISITORS = {
   rate_limited: { title: "That is all for now", advice: "You have made a lot in a short time." },
 };
@@ -55,7 +63,7 @@ export function clearNotice() {
 export function noticeIfSlow(words, patienceMs = PATIENCE_MS, onShown = () => {}) {
   clearNotice();
   timer = setTimeout(() => {
-    show(words);
+    showNotice(words);
     onShown();
   }, patienceMs);
 }
@@ -66,12 +74,13 @@ export function noticeFailure({ code, status, message, retryAfterS }, forVisitor
   const [title, advice] = BY_CODE[code] ?? BY_STATUS[status] ?? (refused || FAILED);
   const detail = code === "invalid_api_key" ? "" : said;
   const tone = status === 429 ? "wait" : "fault";
-  if (forVisitors) show({ ...(FOR_VISITORS[code] ?? { title, advice: advice || AGAIN }), tone });
-  else show(advice ? { title, advice, detail, tone } : { title, advice: said, tone });
+  const plain = FOR_VISITORS[code] ?? (advice ? { title, advice } : NOT_THE_VISITORS);
+  if (forVisitors) showNotice({ ...plain, tone });
+  else showNotice(advice ? { title, advice, detail, tone } : { title, advice: said, tone });
   if (retryAfterS > 0) countDown(performance.now() + retryAfterS * 1000);
 }
 
-function show({ title, advice, detail = "", tone = "wait" }) {
+export function showNotice({ title, advice, detail = "", tone = "wait" }) {
   clearTimeout(timer);
   for (const [part, text] of Object.entries({ title, advice, detail, wait: "" })) {
     byId(`notice-${part}`).textContent = text;

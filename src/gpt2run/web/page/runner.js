@@ -2,7 +2,7 @@
 
 import { Failure } from "./client.js";
 import { COLD_START, QUEUED, SILENT, STARTING, clearNotice, noticeIfSlow } from "./notice.js";
-import { showFigures, showStatus } from "./status.js";
+import { showStatus } from "./status.js";
 
 // A stream this brief may have arrived in one piece, so its own duration says nothing.
 const BRIEFEST_STREAM_MS = 50;
@@ -11,12 +11,13 @@ const SILENCE_MS = 10_000;
 export class Runner {
   #client;
   #hooks;
+  #ended;
   #running = null; // the AbortController of the generation in progress
 
-  /** `prepare` says whether to go ahead, and `sending` completes a request's fields. */
-  constructor(client, { prepare, sending, changed, failed }) {
+  /** `prepare` says whether to go ahead, and `identity` gives the fields that name the model. */
+  constructor(client, { prepare, identity, changed, failed }) {
     this.#client = client;
-    this.#hooks = { prepare, sending, changed, failed };
+    this.#hooks = { prepare, identity, changed, failed };
   }
 
   get running() {
@@ -30,8 +31,10 @@ export class Runner {
     this.#end();
   }
 
-  async run(work) {
+  /** `ended` is called once, however the work ends. */
+  async run(work, ended = () => {}) {
     if (this.#running) return;
+    this.#ended = ended;
     const { signal } = (this.#running = new AbortController());
     showStatus("Sending…");
     noticeIfSlow(COLD_START);
@@ -41,6 +44,7 @@ export class Runner {
       signal.throwIfAborted();
       if (ready) await work();
       else showStatus("");
+      signal.throwIfAborted();
       clearNotice();
     } catch (failure) {
       if (signal.aborted) return;
@@ -50,11 +54,20 @@ export class Runner {
     this.#end();
   }
 
-  /** For `run`'s work. Calls `onText(index, text)` for each piece, and never after a stop. */
-  async stream(fields, onText) {
+  /** For `run`'s work. */
+  async get(path) {
+    const { signal } = this.#running;
+    const query = new URLSearchParams(this.#hooks.identity());
+    const reply = await this.#client.get(`${path}?${query}`, signal);
+    signal.throwIfAborted();
+    return reply;
+  }
+
+  /** For `run`'s work. Calls `onText(text, thought)` for each piece, and never after a stop. */
+  async stream(path, fields, onText) {
     const { signal } = this.#running;
     const sentAt = performance.now();
-    const events = await this.#client.generate(this.#hooks.sending(fields), signal);
+    const events = await this.#client.generate(path, { ...this.#hooks.identity(), ...fields }, signal);
     const acceptedAt = performance.now();
     signal.throwIfAborted();
     let begun = false;
@@ -63,27 +76,28 @@ export class Runner {
       if (load?.running && load.waiting && !begun) noticeIfSlow(QUEUED, 0);
     });
     showStatus("Starting…");
-    showFigures(fields.seed);
-    let summary = null;
-    for await (const event of events) {
+    const ending = {};
+    for await (const { text, thought, finish_reason: reason, usage, item } of events) {
       signal.throwIfAborted();
+      if (reason) Object.assign(ending, { reason, item });
+      if (usage) ending.tokens = usage.completion_tokens;
+      if (!text && !thought) continue;
       begun = true;
-      if (event.finish_reason) summary = event;
-      if (!event.text) continue;
       noticeIfSlow(SILENT, SILENCE_MS, () => showStatus("Waiting…"));
       showStatus("Writing…");
-      onText(event.index ?? 0, event.text);
+      onText(text ?? "", thought ?? "");
     }
     signal.throwIfAborted();
-    if (!summary) throw new Failure({ code: "cut_off" });
+    if (!ending.reason) throw new Failure({ code: "cut_off" });
     const now = performance.now();
     const from = now - acceptedAt < BRIEFEST_STREAM_MS ? sentAt : acceptedAt;
-    return { summary, seconds: (now - from) / 1000 };
+    return { ...ending, seconds: (now - from) / 1000 };
   }
 
   #end() {
     this.#running?.abort(); // also lets go of a stream that failed half-way
     this.#running = null;
+    this.#ended();
     this.#hooks.changed();
   }
 }

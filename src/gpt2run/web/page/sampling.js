@@ -17,7 +17,7 @@ const sliderOf = (name) => byId(name).nextElementSibling;
 export const randomSeed = () => crypto.getRandomValues(new Uint32Array(1))[0] >>> 1;
 
 /** A seed may have 64 bits, which a number would round. The server reads digits too. */
-export const asSeed = (text) => (/^-?\d{1,15}$/.test(text) ? Number(text) : text);
+const asSeed = (text) => (/^-?\d{1,15}$/.test(text) ? Number(text) : text);
 
 export function setUpSampling() {
   for (const name of DIALS) {
@@ -54,7 +54,7 @@ export function readSampling() {
   const seed = byId("seed").value.trim();
   if (seed && seed !== "-1") fields.seed = asSeed(seed);
   const finish = byId("finish_sentence");
-  if (finish.checked && !byId("editor").hidden) fields.finish_sentence = true;
+  if (finish.checked && !finish.closest("[hidden]")) fields.finish_sentence = true;
   return fields;
 }
 

@@ -1,116 +1,127 @@
 // The visitors' page: a template's fields, one button, and an item with a link of its own.
 
-import { byId, copyOnClick } from "./dom.js";
-import { itemAsText, showItem } from "./item.js";
-import { linkTo, linkedRequest } from "./link.js";
-import { SAMPLING_FIELDS, randomSeed, readSampling } from "./sampling.js";
-import { showFigures, showStatus } from "./status.js";
-import { asLabel, labelOf, rulesOf, setValue, showInputs } from "./template.js";
+import { address } from "./client.js";
+import { byId, copyOnClick, element } from "./dom.js";
+import { OLD_LINK, clearNotice, showNotice } from "./notice.js";
+import { clearProblem } from "./problems.js";
+import { randomSeed, readSampling } from "./sampling.js";
+import { showStatus } from "./status.js";
+import { keep, recall } from "./storage.js";
+import { rulesOf, showInputs } from "./template.js";
 
 export const FOR_DEVELOPER = new URLSearchParams(location.search).has("developer");
 
 const END = { truncate: "<|endoftext|>" }; // for a template that names no end of its own
+const TRIES_FOR_ANOTHER = 4;
 
 export class Site {
+  path = "generate";
   #runner;
-  #identity = {}; // names the model, where there are several
-  #template = null;
-  #rules = [];
+  #onChange;
+  #model = null;
+  #home = ""; // the page's address, for an item that has no link
   #inputs = new Map();
-  #item = null;
-  #owed = null; // the request of a link whose item has not arrived
+  #item = null; // the latest whole one, as { html, text, link, origin }
 
-  constructor(runner) {
-    this.#runner = runner;
-    byId("fields").addEventListener("input", () => (this.#owed = null));
-    copyOnClick(byId("copy-item"), () => itemAsText(this.#item), byId("item"));
-    copyOnClick(byId("copy-link"), () => byId("link").value, byId("link"));
+  constructor(runner, onChange) {
+    [this.#runner, this.#onChange] = [runner, onChange];
+    byId("fields").addEventListener("input", () => keep("fields", this.#values, "sessionStorage"));
+    copyOnClick(byId("copy-item"), () => this.#item.text);
+    copyOnClick(byId("copy-link"), () => byId("link").value);
     byId("link").addEventListener("focus", ({ target }) => target.select());
   }
 
-  show({ id, template }, identity) {
-    [this.#template, this.#identity, this.#owed] = [template, identity, null];
-    this.#rules = rulesOf(template);
-    this.#inputs = showInputs(this.#rules, this.#inputs);
-    const { title, description, button } = template.page;
-    document.title = byId("title").textContent = title || asLabel(id.replaceAll("-", " "));
-    byId("description").textContent = description;
-    byId("make").textContent = button || "Make one";
+  show(model) {
+    const { live, button } = model.template.page;
+    [this.#model, this.#home] = [model, location.pathname + location.search];
+    this.#inputs = showInputs(live ? rulesOf(model.template) : [], recall("fields", "sessionStorage") ?? {});
+    byId("make").textContent = button || (live ? "Make one" : "Show another");
     this.#present(null);
   }
 
   focus() {} // on a phone, a keyboard would cover the page before it had been read
+
+  refresh() {}
 
   inputOf(name) {
     return this.#inputs.get(name);
   }
 
   request() {
-    const filled = [...this.#inputs].filter(([, { value }]) => value);
-    const values = Object.fromEntries(filled.map(([name, { value }]) => [name, value]));
-    return { ...values, ...(FOR_DEVELOPER ? readSampling() : this.#template.has_end ? {} : END) };
+    const ending = this.#model.template.has_end ? {} : END;
+    return { ...this.#values, ...(FOR_DEVELOPER ? readSampling() : ending) };
   }
 
-  /** A finished item is kept in its history entry, so a reload or Back generates nothing. */
-  followAddress() {
+  get origin() {
+    return this.#item?.origin;
+  }
+
+  /** A whole item is kept in its history entry, so Back asks for nothing. */
+  async followAddress() {
     this.#runner.stop();
-    const fields = linkedRequest([...this.#inputs.keys(), ...SAMPLING_FIELDS]);
-    this.#present(fields && history.state?.item);
-    if (!fields) return;
-    for (const rule of this.#rules) setValue(this.inputOf(rule.name), rule, fields[rule.name]);
-    this.#owed = this.#item ? null : fields;
-    if (this.#owed) this.#runner.run(() => this.generate());
-  }
-
-  get shownRequest() {
-    return this.#item?.fields;
-  }
-
-  async generate() {
-    const fields = this.#owed ?? { seed: randomSeed(), ...this.request() };
-    let text = "";
-    const { summary, seconds } = await this.#runner.stream(fields, (_, piece) => {
-      const isFirst = !text;
-      this.#present({ text: (text += piece), fields });
-      if (isFirst) byId("result").scrollIntoView({ block: "nearest" });
+    clearNotice();
+    clearProblem();
+    showStatus("");
+    const { item, model } = history.state ?? {};
+    this.#present(model === this.#model.id ? item : null);
+    const isOldLink = new URLSearchParams(location.hash.slice(1)).has("seed");
+    if (isOldLink) showNotice(OLD_LINK);
+    if (isOldLink || this.#item || !this.#model.template.page.has_items) return;
+    await this.#runner.run(async () => {
+      this.#present(await this.#runner.get("ui/random"));
+      history.replaceState({ item: this.#item, model: this.#model.id }, "");
+      showStatus("");
     });
-    const reason = summary.finish_reason;
-    const isWhole = reason === "stop" || reason === "length";
-    const link = isWhole ? linkTo({ ...this.#identity, ...fields }) : "";
-    const item = { text, fields, link, parts: this.#parts(fields, summary.fields) };
-    this.#present(reason === "content_filter" ? null : item);
-    showFigures(fields.seed, summary.usage.completion_tokens, seconds);
-    showStatus(this.#wordsFor(summary, isWhole));
-    if (!isWhole) return;
-    if (this.#owed) history.replaceState({ item }, "");
-    else history.pushState({ item }, "", new URL(link).hash);
-    this.#owed = null;
+  }
+
+  /** However it ends, the page is left showing a whole item, or none. */
+  submit() {
+    const work = () => (this.#model.template.page.live ? this.#generate() : this.#showAnother());
+    this.#runner.run(work, () => this.#present(this.#item));
+  }
+
+  get #values() {
+    const filled = [...this.#inputs].filter(([, { value }]) => value);
+    return Object.fromEntries(filled.map(([name, { value }]) => [name, value]));
+  }
+
+  async #generate() {
+    const fields = { seed: randomSeed(), ...this.request() };
+    const sofar = element("p", { className: "prose" });
+    const { reason, item, tokens, seconds } = await this.#runner.stream("ui/generate", fields, (piece) => {
+      sofar.append(piece);
+      if (sofar.isConnected) return;
+      byId("item").replaceChildren(sofar);
+      [byId("result").hidden, byId("share").hidden] = [false, true];
+      byId("result").scrollIntoView({ block: "nearest" });
+    });
+    if (item) this.#arrive({ ...item, origin: { fields, tokens, seconds } });
+    if (item) showStatus(reason === "length" ? "It stops here, at this site's limit on length." : "Done.");
+    else if (reason === "content_filter") showStatus("That one did not turn out well. Please try again.");
+    else showStatus("That one was cut short. Please try again.");
+  }
+
+  async #showAnother() {
+    let item = this.#item;
+    for (let tries = 0; tries < TRIES_FOR_ANOTHER && item?.text === this.#item?.text; tries++) {
+      item = await this.#runner.get("ui/random");
+    }
+    this.#arrive(item);
+    showStatus("");
+  }
+
+  #arrive(item) {
+    this.#present(item);
+    history.pushState({ item, model: this.#model.id }, "", byId("link").value || this.#home);
     byId("result").scrollIntoView({ block: "nearest" });
   }
 
-  #wordsFor({ finish_reason: reason, fields }, isWhole) {
-    if (reason === "content_filter") return "That one did not turn out well. Please try again.";
-    const unmatched = this.#template.groups.length && !fields;
-    return isWhole && !unmatched ? "Done." : "This one was cut short. Please try again.";
-  }
-
-  /** What the visitor chose, and then what the model wrote. */
-  #parts(chosen, written) {
-    if (!Object.keys(written ?? {}).length) return [];
-    const { groups } = this.#template;
-    const own = this.#rules
-      .filter(({ name }) => !groups.includes(name))
-      .map((rule) => [rule.name, labelOf(rule), chosen[rule.name] || rule.default]);
-    return [...own, ...groups.map((name) => [name, asLabel(name), written[name]])]
-      .map(([name, label, value]) => ({ name, label, value: value?.trim() }))
-      .filter(({ value }) => value);
-  }
-
-  #present(item) {
+  #present(item = null) {
     this.#item = item;
-    byId("result").hidden = !item;
-    byId("share").hidden = !item?.link;
-    byId("link").value = item?.link ?? "";
-    showItem(item ?? { text: "" });
+    byId("result").hidden = byId("share").hidden = !item;
+    byId("link").hidden = byId("copy-link").hidden = !item?.link;
+    byId("link").value = item?.link ? address(item.link.slice(1)) : "";
+    byId("item").innerHTML = item?.html ?? ""; // The server has escaped every value in it.
+    this.#onChange();
   }
 }

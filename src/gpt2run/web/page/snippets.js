@@ -23,7 +23,7 @@ function fetchCall(url, fields, needsKey) {
 });
 const reply = await response.json();
 if (!response.ok) throw new Error(reply.error.message);
-console.log(reply.text);`;
+console.log(${fields.messages ? "reply.choices[0].message.content" : "reply.text"});`;
 }
 
 export const SNIPPETS = { curl, fetch: fetchCall };

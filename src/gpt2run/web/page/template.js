@@ -5,9 +5,9 @@ import { byId, element } from "./dom.js";
 const OPENING = { name: "prefix", label: "", default: "", required: false, allowed: [] };
 
 /** `card_name` becomes "Card name". */
-export const asLabel = (name) => name.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
+const asLabel = (name) => name.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
 
-export const labelOf = ({ name, label }) =>
+const labelOf = ({ name, label }) =>
   label || (name === "prefix" ? "Opening words" : asLabel(name));
 
 export function rulesOf({ fields, takes_prefix: takesPrefix }) {
@@ -16,15 +16,15 @@ export function rulesOf({ fields, takes_prefix: takesPrefix }) {
   return takesPrefix ? [...others, opening] : others;
 }
 
-/** The inputs by name. What was typed into an earlier one of the same name is kept. */
-export function showInputs(rules, earlier) {
+/** The inputs by name. They start with the values that were `typed` under those names. */
+export function showInputs(rules, typed) {
   const inputs = new Map(rules.map((rule) => [rule.name, inputFor(rule)]));
-  for (const rule of rules) setValue(inputs.get(rule.name), rule, earlier.get(rule.name)?.value);
+  for (const rule of rules) setValue(inputs.get(rule.name), rule, typed[rule.name]);
   byId("fields").replaceChildren(...rules.map((rule) => labelled(rule, inputs.get(rule.name))));
   return inputs;
 }
 
-export function setValue(input, { allowed, default: fallback }, value = "") {
+function setValue(input, { allowed, default: fallback }, value = "") {
   if (!allowed.length) input.value = value;
   else input.value = [value, fallback].find((each) => allowed.includes(each)) ?? "";
 }

@@ -11,7 +11,10 @@ from gpt2run.client.errors import ApiError
 from gpt2run.client.fields import DeadlineFields
 from gpt2run.client.generation import Generation, reply_bytes
 from gpt2run.client.job import build_job
+from gpt2run.client.links import Links
+from gpt2run.client.live_items import LiveItems
 from gpt2run.client.served_models import ServedModel, ServedModels
+from gpt2run.client.sites import require_live
 from gpt2run.console.wording import excerpt
 from gpt2run.dialects.base import Dialect, Json
 from gpt2run.web.http import request_log
@@ -49,6 +52,7 @@ def refuse_responses() -> NoReturn:
 class Generator:
     models: ServedModels
     refusals: KnownRefusals
+    links: Links
     log_prompts: bool
 
     def serve(self, choose: Choose | str, **from_the_path: object) -> Response:
@@ -61,14 +65,16 @@ class Generator:
             first = DeadlineFields.parse(fields)
             model = self.models.get(first.model, client_socket(), first.deadline_s)
             name = choose if isinstance(choose, str) else choose(fields, model)
-            g.dialect = pkgutil.resolve_name(f"gpt2run.dialects.{name}")
+            g.dialect = pkgutil.resolve_name(name if "." in name else f"gpt2run.dialects.{name}")
+            require_live(model)
             dialect: Dialect = g.dialect(fields, model)
         job = build_job(dialect.request, model, g.client, record.arrived_at)
         record.details["model"] = model.card.name
         if self.log_prompts:
             record.details["prompt"] = excerpt(model.tokenizer.decode(job.prompts[0]), 200)
         reserve(reply_bytes(job))
-        generation = Generation(job, model, client_socket())
+        items = LiveItems(dialect.request, model, self.links, self.log_prompts)
+        generation = Generation(job, model, client_socket(), items if model.template else None)
 
         def close() -> None:
             generation.close()

@@ -1,6 +1,5 @@
 """`/v1/models` and `/info`: the models, and what a form needs to know of their templates."""
 
-import msgspec
 from flask import Response, jsonify
 
 from gpt2run import __version__
@@ -13,6 +12,7 @@ from gpt2run.engine.types import Refused
 from gpt2run.text.restrictions import restrictions_of, without_hashes
 from gpt2run.text.template import Bounds, Page, Template
 from gpt2run.web.http.body import client_socket
+from gpt2run.web.rendering import title_of
 
 
 def list_models(models: ServedModels) -> Response:
@@ -31,9 +31,8 @@ def one_model(models: ServedModels, name: str) -> Response:
     except Refused:  # it is listed all the same, and a request to it says what is wrong
         return jsonify(_listing(name, templates[name]))
     rules = without_hashes(restrictions_of(model.template))
-    return jsonify(
-        _listing(name, model.template) | {"max_length": model.max_length, "rules": rules}
-    )
+    more = {"max_length": model.max_length, "rules": rules, "chat": model.is_for_chat}
+    return jsonify(_listing(name, model.template) | more)
 
 
 def info(models: ServedModels) -> Response:
@@ -63,7 +62,7 @@ def _listing(name: str, template: Template | None) -> Json:
             "takes_prefix": template.takes_prefix,
             "length": template.length,
             "has_end": bool(template.end),
-            "page": msgspec.structs.asdict(template.page or Page()),
+            "page": _page(name, template.site),
             "sampling": None if template.sampling is None else _settable(template.sampling),
             "groups": template.groups,
             "fields": [
@@ -72,6 +71,17 @@ def _listing(name: str, template: Template | None) -> Json:
             ],
         }
     return listing
+
+
+def _page(model: str, page: Page) -> Json:
+    shown = {
+        key: getattr(page, key) for key in ("description", "button", "about", "accent", "live")
+    }
+    return {
+        "title": page.title,
+        "heading": title_of(model, page),
+        "has_items": bool(page.items),
+    } | shown
 
 
 def _settable(table: dict[str, float | Bounds]) -> list[str]:

@@ -32,6 +32,8 @@ _HUGGING_FACE = (
 )
 _GETS = {
     "/v1/models": ("The models, the default first.", "application/json"),
+    "/items": ("A page of the items that the owner has chosen.", "application/json"),
+    "/items/random": ("One of the items that the owner has chosen.", "application/json"),
     "/info": ("The default model and the limits, in TGI's form.", "application/json"),
     "/health": ("Whether the model's process answers.", "application/json"),
     "/ready": ("Whether requests are taken, and what is served.", "application/json"),
