@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gpt2run.library.model import Model, load
     from gpt2run.library.reply import Reply
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Error",
     "LoadError",

@@ -41,6 +41,7 @@ from gpt2run.models.rule_files import (
     template_among,
 )
 from gpt2run.models.sources import resolve
+from gpt2run.models.sources.hub import repository_of
 from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
 from gpt2run.text.template import Template
 
@@ -200,6 +201,4 @@ def _convert(
 def _describe(path: Path, checkpoint: Checkpoint) -> str:
     """`run1 (model-1000)`. A folder in the hub's cache goes by its repository's name."""
     path = (path.parent if step_of(path.name) else path).absolute()
-    repository = path.parent.parent.name
-    name = repository[8:].replace("--", "/") if repository.startswith("models--") else path.name
-    return f"{name} ({checkpoint.label})"
+    return f"{repository_of(path) or path.name} ({checkpoint.label})"

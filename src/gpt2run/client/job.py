@@ -28,6 +28,9 @@ def build_job(
     _refuse_what_the_template_decides(request, model)
     if request.score_prompt and (common.memory or common.context_shift):
         raise _invalid(request, "echo", "with scores, it cannot go with memory or context_shift")
+    if request.score_prompt and request.top_logprobs and common.bad_words:
+        problem = "with alternatives, it cannot go with bad_words, since they would not be checked"
+        raise _invalid(request, "echo", problem)
     regex, schema = common.pattern()
     has_pattern = bool(regex or schema or template.pattern)
     stop_at_end = has_pattern or (request.stop_at_end_token and not request.ignore_eos)

@@ -60,21 +60,21 @@ class ServedModel:
 
     @property
     def is_for_chat(self) -> bool:
-        """Whether it was trained to take turns, and its template leaves it able to."""
-        if self.template and self.template.chat:
-            return True
-        if self.template and (self.template.fields or self.template.prompt != "{prefix}"):
-            return False
-        return bool(
-            self.tokenizer.chat_template or (self.tokenizer.turn_marker and not self.template)
-        )
+        """Whether it or its template was made for taking turns."""
+        if not self.template:
+            return bool(self.tokenizer.chat_template or self.tokenizer.turn_marker)
+        return bool(self.template.chat) or self._uses_its_own_format
 
     @property
-    def chat(self) -> Chat | ChatTemplate:
+    def _uses_its_own_format(self) -> bool:
         """An owner's [chat] wins. The model's own template has no place for a prompt or fields."""
         template = self.template or Template()
         shapes_prompts = template.chat or template.fields or template.prompt != "{prefix}"
-        if self.tokenizer.chat_template and not shapes_prompts:
+        return bool(self.tokenizer.chat_template) and not shapes_prompts
+
+    @property
+    def chat(self) -> Chat | ChatTemplate:
+        if self._uses_its_own_format:
             return _chat_template(self.tokenizer)
         if not self.template:
             marker = self.tokenizer.turn_marker

@@ -62,10 +62,14 @@ def build_app(settings: Settings) -> Flask:
 
     either = generation.generate_or_hugging_face
     route("generate", partial(serve, either), "GET POST", "/", "/generate")
-    route("generate_stream", partial(serve, "hugging_face:TextGeneration", stream=True), "POST")
+    route(
+        "generate_stream",
+        partial(serve, "dialects.hugging_face:TextGeneration", stream=True),
+        "POST",
+    )
     route("hosted", partial(serve, generation.hugging_face), "POST", "/models/<path:model>")
-    route("v1/completions", partial(serve, "completions:Completions"), "POST")
-    route("v1/chat/completions", partial(serve, "chat:Chat"), "POST")
+    route("v1/completions", partial(serve, "dialects.completions:Completions"), "POST")
+    route("v1/chat/completions", partial(serve, "dialects.chat:Chat"), "POST")
     route("v1/responses", generation.refuse_responses, "POST")
     route("info", partial(info, models), "GET")
     route("v1/models", partial(list_models, models), "GET")
@@ -84,7 +88,7 @@ def build_app(settings: Settings) -> Flask:
     route("ui/file", ui.file, "GET", "/ui/<name>")
     route("ui/image", pages.image, "GET")
     route("ui/random", items.random_for_the_page, "GET")
-    route("ui/generate", partial(serve, "gpt2run.web.page_dialect:ForThePage"), "POST")
+    route("ui/generate", partial(serve, "web.page_dialect:ForThePage"), "POST")
     return app
 
 

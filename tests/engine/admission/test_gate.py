@@ -252,3 +252,16 @@ def test_a_refused_request_evicts_no_model_that_is_in_use():
         with pytest.raises(Refused, match="must be loaded first"):
             rig.submit(job, "b")
         assert rig.run().loads == loads
+
+
+def test_under_steady_overload_the_batch_stays_full_and_most_refusals_can_be_repeated():
+    rig, pick, refusals, running = Rig(max_batch=8, max_queue=64), random.Random(0), [], []
+    for _ in range(900):
+        rig.run_until(rig.clock.now + pick.expovariate(45))
+        try:
+            rig.submit(Job([[1] * 2], 30, deadline_s=1.5))
+        except Refused as refused:
+            refusals.append(refused.refusal)
+        running.append(rig.engine.occupancy()[0])
+    assert sum(running[100:]) / len(running[100:]) > 7.7
+    assert sum(bool(each.outlook) for each in refusals) > 0.9 * len(refusals) > 200

@@ -167,7 +167,9 @@ def test_the_seed_and_the_code_belong_to_the_passage_on_screen(ui, tiny_server):
     takes = ui.page.locator("#takes button")
     takes.nth(1).click()
     check(second := ui.marked[0])
-    ui.generate("Retry", Temperature=1.5)
+    ui.field("Temperature").press("Control+a")
+    ui.page.keyboard.type("1.5")
+    assert ui.generate("Retry")["temperature"] == 1.5
     check(ui.marked[0])
     takes.nth(1).click()
     check(second)

@@ -166,3 +166,10 @@ def test_min_tokens_may_reach_a_templates_length(tiny_model, tmp_path):
     with Server(model=tiny_model, template=tmp_path / "t.toml") as server:
         reply = server.post("/v1/completions", json={"min_tokens": 50}).json()
         assert reply["usage"]["completion_tokens"] >= 50
+
+
+def test_a_prompts_alternatives_are_refused_where_they_could_show_a_bad_word(tiny_server):
+    fields = {"prompt": "Hi", "echo": True, "bad_words": ["a"], "max_tokens": 1}
+    refused = tiny_server.post("/v1/completions", json=fields | {"logprobs": 2})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "echo")
+    assert tiny_server.post("/v1/completions", json=fields | {"logprobs": 0}).ok

@@ -100,11 +100,15 @@ def write_bundle(
     return manifest
 
 
-def _balanced(checkpoint: Checkpoint, calibration: Calibration) -> dict[str, Floats]:
+def balanced_head(checkpoint: Checkpoint, calibration: Calibration) -> dict[str, Floats]:
     shape, read = checkpoint.shape, checkpoint.read
     gain = read("ln_f/g")
     shift = np.zeros_like(gain) if shape.is_llama else read("ln_f/b")
-    tensors = balance_head(read(shape.output_table), gain, shift, calibration.hidden)
+    return balance_head(read(shape.output_table), gain, shift, calibration.hidden)
+
+
+def _balanced(checkpoint: Checkpoint, calibration: Calibration) -> dict[str, Floats]:
+    tensors = balanced_head(checkpoint, calibration)
     for layer, keys in enumerate(calibration.keys):
         tensors |= {f"h{layer}/attn/{name}": each for name, each in balance_keys(keys).items()}
     return tensors

@@ -80,6 +80,12 @@ def download_model(name: str) -> Path:
     return folder
 
 
+def repository_of(folder: Path) -> str | None:
+    """The name on the hub of a folder in the hub's cache."""
+    kind, *name = folder.absolute().parent.parent.name.split("--")
+    return "/".join(name) if kind == "models" and name else None
+
+
 def cached_config(name: str) -> Path | None:
     """A model's config.json, if it was downloaded before."""
     from huggingface_hub import try_to_load_from_cache

@@ -8,11 +8,10 @@ import numpy as np
 from gpt2run.backend.model import residual_stream
 from gpt2run.backend.native.build import Kernels
 from gpt2run.backend.reference import calibrate
-from gpt2run.backend.scores import log_softmax
 from gpt2run.host.machine import return_freed_memory
 from gpt2run.host.tensorflow_import import Tensor, tf
 from gpt2run.models.bundle.layout import BLOCK
-from gpt2run.models.bundle.quantise import balance_head
+from gpt2run.models.bundle.writer import balanced_head
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.training.examples import Example, Ids
 from gpt2run.training.learners.base import TEMPERATURE, TOP_K, Arrays, Feeds, Learner
@@ -91,7 +90,7 @@ class LoraLearner(Learner):
                 self._next, feeds | {self._inputs.earlier: earlier}
             )
             earlier, fed = np.concatenate([earlier, more], axis=2), fed + len(new[0])
-            scores = log_softmax(logits / TEMPERATURE) + chance.gumbel(size=logits.shape)
+            scores = logits / TEMPERATURE + chance.gumbel(size=logits.shape)
             for number, row_ids, row_scores in zip(going, ids, scores, strict=True):
                 texts[number].append(int(row_ids[row_scores.argmax()]))
             going = [number for number in going if texts[number][-1] not in self._end_ids]
@@ -109,10 +108,7 @@ class LoraLearner(Learner):
 
     def _add_output_layer(self, base: Checkpoint) -> tuple[Tensor, Tensor]:
         """Balanced as a bundle's is, or int8 would ruin it. Returns its norm's gain and shift."""
-        shape, gain = base.shape, base.read("ln_f/g")
-        shift = np.zeros_like(gain) if shape.is_llama else base.read("ln_f/b")
-        hidden = calibrate(base).hidden
-        head = balance_head(base.read(shape.output_table), gain, shift, hidden)
+        shape, head = base.shape, balanced_head(base, calibrate(base))
         # The last output is the logits' mean, which changes no probability.
         more = -shape.drawable % BLOCK
         weights = np.pad(head.pop("head/w").T[: shape.drawable], ((0, more), (0, 0))).T

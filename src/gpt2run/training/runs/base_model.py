@@ -26,7 +26,7 @@ from gpt2run.models.formats.lora import find_base
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.read_model import read_model, unpacked
 from gpt2run.models.shape import Floats
-from gpt2run.models.sources import local, resolve
+from gpt2run.models.sources import hub, local, resolve
 from gpt2run.models.text_files import read_json
 from gpt2run.text.vocabulary import END_OF_TEXT, AddedToken, Vocabulary
 from gpt2run.training.runs.adapter_run import AdapterRun
@@ -65,10 +65,9 @@ def new_adapter_run(
     elif not _is_export(path):
         _write_export(read_checkpoint(path, scratch), path := scratch / "base")
     checkpoint = open_checkpoint(path, scratch, without_adapter=True)
-    repository = path.absolute().parent.parent.name
     base, beside = {"base_model_name_or_path": str(path.resolve())}, []
-    if repository.startswith("models--"):  # It is in the hub's cache.
-        base = {"base_model_name_or_path": repository[8:].replace("--", "/"), "revision": path.name}
+    if repository := hub.repository_of(path):
+        base = {"base_model_name_or_path": repository, "revision": path.name}
     elif path.is_relative_to(scratch) or (path / ADAPTER_CONFIG).exists():
         base = {"base_model_name_or_path": str(out)}
         beside = [file for file in local.visible(path) if MODEL_FILE.fullmatch(file.name)]
@@ -110,9 +109,8 @@ def _write_export(checkpoint: Checkpoint, folder: Path) -> None:
     tensors = {_transformers_name(name): checkpoint.read(name) for name in shape.tensors()}
     save_file(tensors, folder / WEIGHT_FILES[0], {"format": "pt"})
     write_merges(vocabulary, folder / "vocab.json", folder / "merges.txt")
-    if vocabulary != Vocabulary(
-        vocabulary.tokens, vocabulary.merges
-    ):  # It has more than those two.
+    has_more_than_those = vocabulary != Vocabulary(vocabulary.tokens, vocabulary.merges)
+    if has_more_than_those:
         if vocabulary.tokens[shape.end_id] == END_OF_TEXT and END_OF_TEXT in vocabulary.end_strings:
             vocabulary = _with_end_token(vocabulary, shape.end_id)
         (folder / VOCABULARY).write_bytes(msgspec.json.encode(vocabulary))

@@ -31,14 +31,22 @@ Choose = Callable[[Json, ServedModel], str]
 def generate_or_hugging_face(fields: Json, model: ServedModel) -> str:
     is_the_templates = model.template and "inputs" in model.template.fields
     if request.method != "POST" or "inputs" not in fields or "prefix" in fields or is_the_templates:
-        return "generate:Generate"
-    return "hugging_face:TextGeneration" if request.path != "/" else hugging_face(fields, model)
+        return "dialects.generate:Generate"
+    return (
+        "dialects.hugging_face:TextGeneration"
+        if request.path != "/"
+        else hugging_face(fields, model)
+    )
 
 
 def hugging_face(fields: Json, model: ServedModel) -> str:
     """The hosted API was one address. So is TGI's `/`, but its clients expect other defaults."""
     is_for_tgi = "stream" in fields or "hf_hub/" in request.headers.get("User-Agent", "")
-    return "hugging_face:ListedTextGeneration" if is_for_tgi else "hugging_face:HostedApi"
+    return (
+        "dialects.hugging_face:ListedTextGeneration"
+        if is_for_tgi
+        else "dialects.hugging_face:HostedApi"
+    )
 
 
 def refuse_responses() -> NoReturn:
@@ -65,7 +73,7 @@ class Generator:
             first = DeadlineFields.parse(fields)
             model = self.models.get(first.model, client_socket(), first.deadline_s)
             name = choose if isinstance(choose, str) else choose(fields, model)
-            g.dialect = pkgutil.resolve_name(name if "." in name else f"gpt2run.dialects.{name}")
+            g.dialect = pkgutil.resolve_name(f"gpt2run.{name}")
             require_live(model)
             dialect: Dialect = g.dialect(fields, model)
         job = build_job(dialect.request, model, g.client, record.arrived_at)
