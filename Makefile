@@ -22,7 +22,7 @@ lint: setup-dev
 	$(BIN)/lint-imports
 
 docs: setup-dev
-	$(BIN)/python -m tests.support.settings_page > docs/settings.md
+	$(BIN)/python -m tests.support.generated_pages
 
 check-install: setup-dev
 	$(BIN)/pytest tests/check_install.py -k 'not lowest'

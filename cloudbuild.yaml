@@ -1,4 +1,4 @@
-# Tests, builds, smoke-tests and pushes, and then calls `gpt2run deploy`. See docs/deploy.md.
+# Tests, builds, smoke-tests and pushes, and then calls `gpt2run deploy`. See docs/reference/cloud-run.md.
 #   gcloud beta builds submit --substitutions=_MODEL=model/
 substitutions:
   _MODEL: ""  # required: model/, gs://BUCKET/PATH or stock

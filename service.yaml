@@ -1,4 +1,4 @@
-# Knative on GKE, an L4 for each pod. Fill in IMAGE: see docs/gpu.md.
+# Knative on GKE, an L4 for each pod. Fill in IMAGE: see docs/reference/gke.md.
 # `make manifests` writes this file.
 apiVersion: serving.knative.dev/v1
 kind: Service

@@ -61,7 +61,7 @@ def compare(bundle: Path, files: list[Path], draws: int) -> list[list[str]]:
 @click.argument("texts", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--draws", default=200_000, show_default=True, help="For each model.")
 def main(texts: tuple[Path, ...], draws: int) -> None:
-    files = [*texts, ROOT / "docs" / "api.md", ROOT / "src" / "gpt2run" / "settings.py"]
+    files = [*texts, ROOT / "docs/reference/api.md", ROOT / "src" / "gpt2run" / "settings.py"]
     lines = [
         [model, *line]
         for model, bundle in (("GPT-2", stock_bundle()), ("SmolLM2", smollm2_bundle()))

@@ -73,19 +73,19 @@ def test_documented_builds_use_declared_substitutions():
         used = set(re.findall(r"\b(_[A-Z_]+)=", " ".join(words)))
         assert "_MODEL" in used
         assert used <= declared.keys()
-    page = (ROOT / "docs/deploy.md").read_text()
+    page = (ROOT / "docs/reference/cloud-run.md").read_text()
     assert [each for each in declared if f"`{each}`" not in page] == []
 
 
 def test_the_documented_limits_are_the_ones_that_a_public_service_gets():
-    page = (ROOT / "docs/deploy.md").read_text()
+    page = (ROOT / "docs/reference/cloud-run.md").read_text()
     shown = dict(re.findall(r"^\| `(GPT2RUN_\w+)` \| `(.*?)`", page, re.MULTILINE))
     limits = PUBLIC_LIMITS | {"max_length": PUBLIC_LENGTH}
     assert shown == {variable(name): str(value) for name, value in limits.items()}
 
 
 def test_the_documented_bills_are_the_ones_that_deploy_shows():
-    page = (ROOT / "docs/deploy.md").read_text()
+    page = (ROOT / "docs/reference/cloud-run.md").read_text()
     for billing in ("request", "instance"):
         service = replace(presets.CPU_124M, billing=billing, max_instances=1)
         assert dict(summary(service, load_market()))["At worst"].split()[0] in page

@@ -56,7 +56,7 @@ def by_cloud_build(google, model):
 
 
 def by_plain_gcloud(google, model):
-    page = (ROOT / "docs/deploy.md").read_text().replace("$PROJECT", PROJECT)
+    page = (ROOT / "docs/reference/cloud-run.md").read_text().replace("$PROJECT", PROJECT)
     [words] = [each for each in commands_in_markdown(page) if "--source=." in each]
     google.apis.add("run.googleapis.com")
     google.accounts.add(SERVE_ACCOUNT)

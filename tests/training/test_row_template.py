@@ -152,7 +152,9 @@ def test_the_examples_template_looks_as_the_docs_show_it(tokenizer):
     top = Path(__file__).parents[2]
     corpus = read_corpus(top / "examples/potions.csv", format="{style}: {name}. {description}")
     text = row_template(corpus, Markers(*["<|endoftext|>"] * 2), tokenizer, 1024, "potions").text
-    shown = re.search(r"```toml\n(.*?)```", (top / "docs/spreadsheet.md").read_text(), re.DOTALL)[1]
+    shown = re.search(
+        r"```toml\n(.*?)```", (top / "docs/reference/fine-tuning.md").read_text(), re.DOTALL
+    )[1]
     varying = r"(?m)^(#|length = ).*\n"  # the length depends on the tokenizer
     assert re.sub(varying, "", text) == re.sub(varying, "", shown)
 

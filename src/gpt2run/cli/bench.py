@@ -46,9 +46,13 @@ def _fields(context: Any, parameter: Any, pairs: tuple[str, ...]) -> dict[str, s
 @click.option(
     "--max-requests", default=10_000, type=click.IntRange(1, 10**6), help="At each level."
 )
-@click.option("--prompt-tokens", default=6, type=click.IntRange(1, 8192))
+@click.option(
+    "--prompt-tokens", default=6, type=click.IntRange(1, 8192), help="Tokens in each prompt."
+)
 @click.option("--tokens", "new_tokens", default=64, type=COUNT, help="New tokens in each request.")
-@click.option("--top-k", default=40, type=click.IntRange(min=0))
+@click.option(
+    "--top-k", default=40, type=click.IntRange(min=0), help="Sent with each request. 0 is off."
+)
 @click.option("--deadline-ms", type=COUNT, help="Sent with each request; goodput counts by it.")
 @click.option("--stream", is_flag=True, help="Stream, and report the time to the first token.")
 @click.option("--model", default="", help="One of the server's models.")

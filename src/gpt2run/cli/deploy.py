@@ -53,6 +53,7 @@ class _Pattern(click.ParamType):  # type: ignore[type-arg]
     default="us-central1",
     show_default=True,
     type=_Pattern("region", r"[a-z]+-[a-z]+[0-9]+", "a region, as us-central1"),
+    help="Where it runs.",
 )
 @click.option(
     "--project",

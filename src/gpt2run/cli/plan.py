@@ -27,7 +27,7 @@ STANDARD_OUTPUT = Path("-")
     type=click.IntRange(min=1),
     help=f"New tokens in a request.  [default: the length in the model's template, or {TOKENS}]",
 )
-@click.option("--prompt-tokens", default=16, type=click.IntRange(min=1))
+@click.option("--prompt-tokens", default=16, type=click.IntRange(min=1), help="Tokens in a prompt.")
 @click.option("--p95", default=10.0, type=Number(0.001, 300), help="Seconds for a whole answer.")
 @click.option("--busy-hours", default=24.0, type=Number(0.01, 24), help="Of load, in a day.")
 @click.option("--bench", **FILE, multiple=True, help="A result of `gpt2run bench --out`.")

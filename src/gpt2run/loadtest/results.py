@@ -1,4 +1,4 @@
-"""What a bench run measured. The JSON is a stored format: see docs/cost.md."""
+"""What a bench run measured. The JSON is a stored format: see docs/reference/load-testing.md."""
 
 import json
 import math

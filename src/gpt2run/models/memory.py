@@ -15,7 +15,7 @@ from gpt2run.models.bundle.screen import screen_bytes
 from gpt2run.models.precision import Precision, traits
 from gpt2run.models.shape import Shape
 
-# These are measured, and rounded up: see docs/cost.md.
+# These are measured, and rounded up: see docs/reference/sizes.md.
 RUNTIME_BYTES = 170 * 10**6  # the runner and gunicorn's master
 WORKER_BYTES = 50 * 10**6
 TENSORFLOW_BYTES = 350 * 10**6  # its Python package, which only the portable path imports

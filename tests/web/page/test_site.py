@@ -63,6 +63,14 @@ def test_a_curated_site_opens_on_an_item_in_the_owners_colour_and_has_a_gallery(
     expect(ui.page).to_have_title("Potion 39 · The <b>Potion</b> Shop")
 
 
+def test_a_required_field_does_not_keep_a_curated_site_from_opening(ui, tiny_model, tmp_path):
+    template = write_site(tmp_path, items=1)
+    template.write_text(template.read_text().replace("refused =", "required = true\nrefused ="))
+    with Server(model=tiny_model, template=template) as server:
+        expect(ui.open(server).item).to_contain_text("Potion 0")
+        expect(ui.problem).to_have_count(0)
+
+
 def test_a_site_that_is_not_live_has_no_fields_and_shows_chosen_items(ui, tiny_model, tmp_path):
     with Server(model=tiny_model, template=write_site(tmp_path, "live = false", 5000)) as server:
         first = ui.open(server, "?developer").item.inner_text()

@@ -1,4 +1,4 @@
-"""What `gpt2run gpus` prints. The text is made from the JSON, which docs/gpu.md promises."""
+"""What `gpt2run gpus` prints, from the JSON that docs/reference/gpu-costs.md promises."""
 
 from collections.abc import Sequence
 from typing import Any

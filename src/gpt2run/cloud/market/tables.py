@@ -1,4 +1,4 @@
-"""The format of the prices and hardware files. docs/cost.md promises it."""
+"""The format of the prices and hardware files. docs/reference/cost.md promises it."""
 
 import datetime
 from typing import Annotated, Literal

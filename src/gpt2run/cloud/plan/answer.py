@@ -106,7 +106,7 @@ def _last_step(quote: Quote, source: str, names: deployment.Names) -> str:
     if not (words := deployment.deploy_words(quote, source, names)):
         return paragraph(
             "`gpt2run deploy` is for Cloud Run. For GKE, add --commands FILE to write the script "
-            "that deploys this, and see docs/gpu.md."
+            "that deploys this, and see docs/reference/gke.md."
         )
     return f"To deploy it (add --public to let anyone in):\n  {shlex.join(words)}"
 

@@ -133,7 +133,7 @@ def _heading(quote: Quote, names: Names) -> str:
     given = (names.image, names.account, names.zone)
     blanks = ", ".join(name for name in ("IMAGE", "ACCOUNT", "ZONE") if name in given)
     fill = f" Fill in {blanks} where shown." if blanks else ""
-    return f"{heading}# It takes the gpu image.{fill} See docs/gpu.md.\n"
+    return f"{heading}# It takes the gpu image.{fill} See docs/reference/gke.md.\n"
 
 
 def _shell(words: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Every option of a plan: as tables, as JSON and as a plot. docs/cost.md promises the JSON."""
+"""Every option of a plan: as tables, as a plot, and as the JSON of docs/reference/cost.md."""
 
 import itertools
 from collections.abc import Sequence

@@ -81,7 +81,7 @@ def _largest(models: list[tuple[Shape, Precision]]) -> tuple[Shape, Precision]:
 
 def manifests() -> dict[str, tuple[str, Manifest]]:
     """By path: what the file is for, and its data."""
-    gke = "Knative on GKE, {}. Fill in IMAGE: see docs/gpu.md."
+    gke = "Knative on GKE, {}. Fill in IMAGE: see docs/reference/gke.md."
     return {
         "service.yaml": (gke.format("an L4 for each pod"), knative.manifest(GKE)),
         "deploy/knative-time-sharing.yaml": (

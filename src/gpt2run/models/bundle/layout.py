@@ -1,4 +1,4 @@
-"""Where each array lies in a bundle's weights file. docs/internals.md promises this format."""
+"""Where each array lies in a bundle's weights file, as docs/reference/formats.md promises."""
 
 import math
 from typing import NamedTuple

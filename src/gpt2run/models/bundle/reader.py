@@ -1,4 +1,4 @@
-"""A bundle: a model that is ready to be mapped into memory. docs/internals.md gives the format."""
+"""A bundle: a model that is ready to be mapped into memory. See docs/reference/formats.md."""
 
 import ctypes
 import json

@@ -1,7 +1,7 @@
 """The file with which sampling skips most of the output layer.
 
 It holds the layer with two bits a weight, for bounding every logit, and then its int8 weights token
-by token, for computing exactly those that could matter. docs/internals.md promises this format.
+by token, for computing exactly those that could matter. docs/reference/formats.md has the format.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""A link's token, which holds its item. docs/internals.md promises this format."""
+"""A link's token, which holds its item. docs/reference/formats.md promises this format."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""A run that is a PEFT adapter. docs/internals.md promises its files."""
+"""A run that is a PEFT adapter. docs/reference/formats.md promises its files."""
 
 import json
 import shutil

@@ -22,6 +22,7 @@ MOST_KNOWN, MOST_BODY_BYTES = 1024, 2**13
 _CALLER = (
     *("REQUEST_METHOD", "PATH_INFO", "HTTP_HOST", "HTTP_AUTHORIZATION", "HTTP_ORIGIN"),
     *("HTTP_REFERER", "HTTP_SEC_FETCH_SITE", "HTTP_SEC_FETCH_MODE"),
+    *("HTTP_USER_AGENT", "HTTP_UPGRADE_INSECURE_REQUESTS"),
 )
 _LENGTHS = ("length", "max_completion_tokens", "max_tokens", "max_new_tokens")
 

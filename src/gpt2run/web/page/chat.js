@@ -78,7 +78,7 @@ export class Chat extends Sheet {
     this.#turns = [...this.#turns, { role: "user", content: this.parts.message.now.text }];
     this.change("message", (history) => history.step({ text: "" }));
     log.scrollTop = log.scrollHeight;
-    this.runner.run(() => this.#reply(this.#turns), () => this.#takeBackUnanswered());
+    this.runner.run(() => this.#reply(this.#turns), { ended: () => this.#takeBackUnanswered() });
   }
 
   /** The earlier reply stays until the new one has begun. */

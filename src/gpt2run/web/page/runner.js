@@ -31,8 +31,8 @@ export class Runner {
     this.#end();
   }
 
-  /** `ended` is called once, however the work ends. */
-  async run(work, ended = () => {}) {
+  /** `ended` is called once, however the work ends. Work that `usesTheForm` has it checked first. */
+  async run(work, { ended = () => {}, usesTheForm = true } = {}) {
     if (this.#running) return;
     this.#ended = ended;
     const { signal } = (this.#running = new AbortController());
@@ -40,7 +40,7 @@ export class Runner {
     noticeIfSlow(COLD_START);
     this.#hooks.changed();
     try {
-      const ready = await this.#hooks.prepare(signal);
+      const ready = !usesTheForm || await this.#hooks.prepare(signal);
       signal.throwIfAborted();
       if (ready) await work();
       else showStatus("");

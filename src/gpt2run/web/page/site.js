@@ -67,17 +67,18 @@ export class Site {
     const isOldLink = new URLSearchParams(location.hash.slice(1)).has("seed");
     if (isOldLink) showNotice(OLD_LINK);
     if (isOldLink || this.#item || !this.#model.template.page.has_items) return;
-    await this.#runner.run(async () => {
+    const open = async () => {
       this.#present(await this.#runner.get("ui/random"));
       history.replaceState({ item: this.#item, model: this.#model.id }, "");
       showStatus("");
-    });
+    };
+    await this.#runner.run(open, { usesTheForm: false });
   }
 
   /** However it ends, the page is left showing a whole item, or none. */
   submit() {
     const work = () => (this.#model.template.page.live ? this.#generate() : this.#showAnother());
-    this.#runner.run(work, () => this.#present(this.#item));
+    this.#runner.run(work, { ended: () => this.#present(this.#item) });
   }
 
   get #values() {
