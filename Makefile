@@ -9,9 +9,9 @@ serve: setup
 test: setup-dev
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile $(ARGS)
 
-# One at a time, since some of these wait on the server's own time limits.
 test-slow: setup-dev
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m 'slow and not alone' --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m alone $(ARGS)
 
 test-all: test test-slow
 

@@ -44,6 +44,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_itemcollected(item):
     if "real_model" in item.fixturenames:
         item.add_marker("downloads")
+    if item.get_closest_marker("alone"):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

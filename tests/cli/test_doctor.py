@@ -21,6 +21,8 @@ int cuDeviceTotalMem_v2(size_t* bytes, int device) { *bytes = 10000000000; retur
 int cuDeviceGetAttribute(int* out, int key, int device) { *out = (key == 75) * MAJOR; return 0; }
 """
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_healthy_machine_passes_and_a_missing_model_fails(tiny_model):
     done = gpt2run("doctor", "--model", tiny_model)

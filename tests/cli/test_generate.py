@@ -15,6 +15,8 @@ from gpt2run.cli import main
 from gpt2run.settings import flag
 from tests.support.server import GPT2RUN, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def generate(*arguments):
     return CliRunner().invoke(main, ["generate", *map(str, arguments)])

@@ -226,6 +226,7 @@ def test_a_template_beside_a_bundle_is_used(tiny_bundles, tmp_path):
     ],
     ids=["pattern", "field", "default"],
 )
+@pytest.mark.slow
 def test_every_command_refuses_the_same_templates(tiny_model, tmp_path, text, cause):
     own = shutil.copytree(tiny_model, tmp_path / "own")
     (template := own / "template.toml").write_text(text)

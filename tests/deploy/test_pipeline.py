@@ -20,6 +20,8 @@ BUILD = yaml.safe_load((ROOT / "cloudbuild.yaml").read_text())
 STEPS = {step["id"]: step for step in BUILD["steps"]}
 IMAGE = "us-central1-docker.pkg.dev/my-project/gpt2run/gpt2run:build-1"
 
+pytestmark = pytest.mark.slow
+
 
 class Workspace:
     def __init__(self, folder):

@@ -18,6 +18,8 @@ from tests.support.server import Server
 
 KEY = "a-key-that-is-long-and-secret"
 
+pytestmark = pytest.mark.slow
+
 
 class Deployed(NamedTuple):
     """A service that strangers can reach."""

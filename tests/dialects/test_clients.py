@@ -11,7 +11,7 @@ from gpt2run.sampling import SAMPLING_FIELDS
 from tests.support.reference import run_python
 from tests.support.server import ROOT
 
-pytestmark = pytest.mark.usefixtures("loopback_only")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("loopback_only")]
 
 HI = [{"role": "user", "content": "hi"}]
 CASES = (Path(__file__).parents[1] / "fixtures/requests.jsonl").read_text("utf-8").splitlines()

@@ -20,6 +20,8 @@ from gpt2run.loadtest.traffic import Target, request_fields
 from tests.support.events import metric
 from tests.support.server import Server, free_port, gpt2run, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(slow_model):

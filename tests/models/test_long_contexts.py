@@ -23,6 +23,8 @@ from tests.support.server import Server
 
 SMOL, LLAMA = SHAPES["SmolLM2-135M"], SHAPES["Llama-3.2-1B"]
 
+pytestmark = pytest.mark.slow
+
 
 @given(st.sampled_from(["int8", "float32"]), st.integers(1200, 40_000), st.booleans())
 def test_the_context_is_what_memory_holds(precision, mib, is_alone):

@@ -22,6 +22,8 @@ NAMES = list("abcdef")
 FIELDS = {"prefix": "in the", "length": 60, "seed": 5}
 FOR_TWO = 2 * resident_bytes(SHAPE, "int8") + 1
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -84,7 +86,6 @@ def test_a_model_that_cannot_load_fails_alone(server, name, words):
     assert server.generate(**FIELDS)["finish_reason"] == "length"
 
 
-@pytest.mark.slow
 def test_a_model_that_breaks_after_its_first_use_fails_alone(server, folder):
     server.post("/tokenize", json={"model": "e"})
     for name in "bcd":
@@ -167,7 +168,6 @@ def test_a_template_named_after_no_model_stops_the_start(folder, tiny_model):
         assert "templated.toml is named after no model" in failing.log
 
 
-@pytest.mark.slow
 def test_the_portable_path_evicts_too(folder):
     models = ",".join(f"{name}={folder / 'sources' / name}" for name in "ab")
     settings = {"precision": "float16", "xla": True, "max_batch": 1, "weights_cache": "500kB"}

@@ -16,6 +16,8 @@ from gpt2run.settings import load_settings
 from tests.support.daemons import nginx, redis
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def spent(url):
     with redis_client.from_url(url) as client:
@@ -44,7 +46,7 @@ def test_one_limit_holds_for_two_instances_and_charges_what_usage_says(tiny_mode
             assert ask(two, "second-key", length=1).ok
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "slow"])
 def test_without_its_store_an_instance_serves_under_its_own_limit(tiny_model, fault):
     with (
@@ -130,7 +132,7 @@ def test_a_wrong_store_is_refused_without_showing_it(url):
         load_settings(rate_limit="9/hour", rate_limit_store=url)
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_behind_nginx_streams_flow_and_a_stopped_instance_loses_nothing_silently(slow_model):
     with redis() as (url, _):
         shared = {"model": slow_model, "rate_limit": "10000000/hour", "rate_limit_store": url}

@@ -12,6 +12,8 @@ from gpt2run.web.http.budget import BUDGET_BYTES
 from tests.server.test_faults import ENDLESS, command, occupy, reply_of  # noqa: F401
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def upload(size, sent=b"", path="/generate"):
     return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n".encode() + sent
@@ -119,7 +121,7 @@ def test_a_client_that_sends_more_and_leaves_frees_its_slot(server, more):
     wait_until(lambda: server.occupancy() == (0, 0), 5)
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_sighup_loses_no_request(command, slow_model):  # noqa: F811
     with Server(command, model=slow_model, drain_s=0) as server, ThreadPoolExecutor() as pool:
         [old] = server.workers

@@ -16,6 +16,8 @@ from tests.support.server import GPT2RUN, GUNICORN, Server, wait_until
 
 ENDLESS = "length=65000"
 
+pytestmark = pytest.mark.slow
+
 
 def reply_of(connection):
     reply = http.client.HTTPResponse(connection)
@@ -43,7 +45,7 @@ def occupy(server, *queries):
     return clients
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_a_dead_or_stalled_runner_fails_open_requests_and_the_container(server, fault):
     whole, streamed = occupy(server, ENDLESS, ENDLESS + "&stream=true")
@@ -58,7 +60,7 @@ def test_a_dead_or_stalled_runner_fails_open_requests_and_the_container(server, 
     assert not server.processes()
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_a_step_that_hangs_ends_the_container_even_when_its_client_has_left(slow_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import time\nfrom gpt2run.engine.kv_budget import KvBudget, Release\n"
@@ -88,7 +90,7 @@ def test_health_fails_while_the_runner_does_not_answer(slow_model):
         assert server.get("/health").status_code == 200
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_idling_or_a_pause_of_the_whole_container_is_no_stall(server):
     time.sleep(4.5)
     (client,) = occupy(server, ENDLESS)
@@ -152,7 +154,7 @@ def test_the_port_closes_as_a_drain_begins_so_that_a_proxy_tries_another_instanc
         assert "Traceback" not in server.log
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_slow_clients_hold_no_slot_and_delay_no_one(command, slow_model):
     start = b'POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 90\r\n\r\n{"length": 1}'
     with Server(command, model=slow_model, max_batch=1, max_queue=0) as server:
@@ -183,7 +185,7 @@ def test_a_stop_string_ends_the_computation(server):
     wait_until(lambda: server.occupancy() == (0, 0), 10)
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_an_idle_connection_outlasts_a_proxys_patience_but_not_a_drain(command, tiny_model):
     with Server(command, model=tiny_model, drain_s=60) as server:
         connection = http.client.HTTPConnection("127.0.0.1", server.port)

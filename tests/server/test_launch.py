@@ -20,14 +20,14 @@ COMMANDS = {
     "gthread preloaded": ([*GUNICORN, "--preload", "-k", "gthread", "-w", "2", "app:app"], 2),
 }
 
+pytestmark = pytest.mark.slow
+
 
 def has_tensorflow(process):
     return any("libtensorflow" in mapping.path for mapping in process.memory_maps())
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "serve")) for n in COMMANDS]
-)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_all_workers_share_one_model_and_one_gate(name, slow_model):
     command, workers = COMMANDS[name]
     with Server(command, model=slow_model, max_batch=3, max_queue=2) as server:
@@ -69,7 +69,6 @@ def test_the_port_opens_only_once_the_dropped_in_model_is_warm(tmp_path):
         assert "Loaded run1 (model-10)" in server.log
 
 
-@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_no_obstacle(tiny_model):
     with Server(model=tiny_model, cache_dir="/dev/null/cache", precision="float32") as server:
         assert server.generate(length=3)["usage"]["completion_tokens"] == 3

@@ -47,7 +47,7 @@ def test_every_request_has_one_outcome_and_leaves_nothing_behind(server):
     wait_until(lambda: server.occupancy() == (0, 0) and open_files() <= before)
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_a_missed_deadline_returns_the_text_so_far(server):
     with server.get("/?length=1000&deadline_ms=4000&stream=1", stream=True) as reply:
         events = (

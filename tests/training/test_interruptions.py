@@ -18,7 +18,7 @@ from tests.support.checkpoints import read
 from tests.support.server import GPT2RUN, Server, gpt2run, wait_until
 from tests.support.training import DRINKS, write_drinks
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.alone
 
 
 def test_a_closed_terminal_saves_the_run(tiny_model, tmp_path):

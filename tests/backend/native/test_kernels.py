@@ -14,6 +14,8 @@ from gpt2run.host import machine
 from gpt2run.settings import load_settings
 from tests.support.backends import backend_for, fetched
 
+pytestmark = pytest.mark.slow
+
 
 def checked(folder, machine="", compiler=("c++",), runner=(), change=lambda flags: flags):
     """Builds and runs kernels_check.cc, and gives the digest of each instruction set's results."""
@@ -37,13 +39,11 @@ def own_digest(tmp_path_factory):
     return digests
 
 
-@pytest.mark.slow
 def test_every_kernel_agrees_with_the_plain_one_under_the_sanitisers(own_digest):
     assert build.load_kernels(load_settings().cache_dir).name in own_digest
     assert len(set(own_digest.values())) == 1
 
 
-@pytest.mark.slow
 def test_neon_gives_the_same_bits_under_qemu(tmp_path, own_digest):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("it needs g++-aarch64-linux-gnu and qemu-user")
@@ -53,7 +53,6 @@ def test_neon_gives_the_same_bits_under_qemu(tmp_path, own_digest):
     assert "neon" not in subprocess.run(older, capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.slow
 def test_avx512_gives_the_same_bits_when_emulated(tmp_path, own_digest):
     def emulate(flags):
         if "-mavx512f" in flags:

@@ -17,6 +17,8 @@ KEY = "a-key-that-is-secret"
 BUILDER = f"gpt2run-build@{PROJECT}.iam.gserviceaccount.com"
 NO_TOKEN = {"impersonate": "PERMISSION_DENIED: iam.serviceAccounts.getOpenIdToken"}
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_new_service_is_private_billed_by_request_and_checked(google, bundle):
     output = google.deploy(bundle, input="y\n")
@@ -77,7 +79,8 @@ def test_an_image_with_another_model_fails_and_is_not_opened(google, bundle, tmp
 def test_an_image_needs_no_build_and_no_source(google, bundle):
     google.images["an-image"] = {"GPT2RUN_MODEL": str(bundle)}
     assert "and wrote: " in google.deploy("--image=an-image", "--memory=2")
-    assert (google.revision["--memory"], google.roles) == ("2Gi", set())
+    assert google.revision["--memory"] == "2Gi"
+    assert [resource for *_, resource in google.roles] == ["gpt2run-link-key"]
     assert "cloudbuild.googleapis.com" not in google.apis
 
 

@@ -1,14 +1,18 @@
 """`deploy` makes the key that signs links, once."""
 
+import pytest
 import requests
 
 from tests.support.sites import POTIONS, Html, write_site
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_link_outlives_updates_and_the_key_is_in_no_command_or_image(
     google, with_template, bundle
 ):
     google.deploy(bundle, "--public")
+    google.deploy("--max-length=90")
     assert google.secrets == {}
     output = google.deploy(with_template(POTIONS))
     [key] = google.secrets["gpt2run-link-key"]

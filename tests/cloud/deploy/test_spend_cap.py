@@ -4,6 +4,8 @@ import pytest
 
 SCOPE = {"projects": ["projects/42"], "services": ["services/152E-C115-5142"]}
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_cap_has_the_only_form_that_google_accepts_and_is_changed_in_place(google, bundle):
     alert = {"name": "billingAccounts/A-B-C/budgets/alert", "budgetFilter": SCOPE}

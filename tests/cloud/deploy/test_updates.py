@@ -8,6 +8,8 @@ from tests.support.google_cloud import DEFAULT_ACCOUNT, PROJECT, SERVE_ACCOUNT, 
 KEY = "a-key-that-is-secret"
 BANS = 'length = 9\nbanned = ["darn", "heck"]\n'
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def keys(tmp_path):
@@ -26,7 +28,8 @@ def deploy_plainly(google, model, *flags):
 
 
 @pytest.mark.parametrize("update", ["source", "image", "settings"])
-def test_an_update_keeps_all_that_it_does_not_name(google, bundle, keys, update):
+def test_an_update_keeps_all_that_it_does_not_name(google, with_template, keys, update):
+    bundle = with_template("length = 30")
     flags = [
         "--public",
         "--rate-limit=900/hour",

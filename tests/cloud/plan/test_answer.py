@@ -29,6 +29,8 @@ from tests.support.models import tiny_shape, write_transformers
 CPU = "plan --only cloud-run-cpu"
 MONTH_S = 730 * 3600
 
+pytestmark = pytest.mark.slow
+
 
 def option(line, *more):
     return report(line, *more)["options"][0]

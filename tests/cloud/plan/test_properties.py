@@ -34,6 +34,8 @@ MACHINES = {f"g2-standard-{n}": (n, 4 * n, 24) for n in (4, 8, 12, 16, 32)} | {
 }
 LENGTHS = Lengths(16, 100)
 
+pytestmark = pytest.mark.slow
+
 
 def offers_of(search):
     return [each for each in search.offers(KINDS, ()) if isinstance(each, Offer)]

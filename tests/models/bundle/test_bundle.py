@@ -73,6 +73,7 @@ def test_a_bundle_gives_what_its_source_does_on_any_instruction_set(path, origin
         assert np.array_equal(all_logits(prepared, TEXT), all_logits(direct, TEXT))
 
 
+@pytest.mark.slow
 def test_an_int8_bundle_serves_where_there_are_no_kernels(original, tiny_model, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     with backend_for(original) as widened, backend_for(tiny_model, "float32") as exact:

@@ -123,6 +123,7 @@ def test_several_runs_are_listed(run):
         read(run.parents[1])
 
 
+@pytest.mark.slow
 def test_a_run_without_hparams_or_tokenizer_gets_gpt2s_own(tmp_path, caplog):
     shape = tiny_shape(n_embd=768, n_head=12, n_layer=1, n_vocab=50257, end_id=50256)
     write_step(tmp_path / "run1", "model-1", random_weights(shape))

@@ -10,6 +10,8 @@ from tests.support.server import Server, wait_until
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def locked(tiny_model):

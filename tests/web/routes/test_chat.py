@@ -85,6 +85,7 @@ def test_the_default_format_with_parts_and_system_text(server):
     assert_prompt(server, "Be.\n\nUser: hi\nAssistant: ho\nUser: a\nb\n  c\nAssistant:", messages)
 
 
+@pytest.mark.slow
 def test_a_dialogue_model_gets_its_end_token_after_each_turn(server):
     prompt = "hi<|endoftext|>ho<|endoftext|>a b<|endoftext|>"
     assert_prompt(server, prompt, turns("hi", "ho", "a<|endoftext|>b"), "dialogue")

@@ -19,6 +19,8 @@ FUSSY = """{% if messages[0].role != 'user' %}{{ raise_exception('Users go first
 {% for a in range(99999 if messages[0].content == 'spin' else 1) %}
 {% for b in range(99999) %}{% endfor %}{% endfor %}Hi"""
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny_bundles):

@@ -12,6 +12,8 @@ from tests.support.sites import LINK_KEY, PNG, Html, write_site
 
 COUNT = 10_000
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tiny_model, tmp_path_factory):

@@ -12,6 +12,8 @@ from tests.support.sites import LINK_KEY, Html, write_site
 
 MARKUP = '"><script>alert(1)</script>'
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tiny_model, tmp_path_factory):

@@ -154,6 +154,7 @@ def test_a_seed_of_minus_one_is_random_and_the_reply_names_the_one_used(tiny_ser
     assert tiny_server.generate(seed=first["seed"], length=20) == first
 
 
+@pytest.mark.slow
 def test_a_run_that_spells_its_end_marker_stops_at_it(tmp_path):
     with Server(model=write_run(tmp_path / "run")) as server:
         fields = {"regex": r"ab<\|endoftext\|>c|ab", "max_tokens": 30, "n": 8, "seed": 1}

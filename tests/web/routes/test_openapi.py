@@ -52,4 +52,7 @@ def test_the_served_document_lists_routes_that_answer(tiny_server):
     served = tiny_server.get("/openapi.json").json()
     assert served == document()
     assert served["components"]["schemas"]["CompletionRequest"]["properties"]["n"]["maximum"] == 128
-    assert all(tiny_server.get(path).ok for path, ops in served["paths"].items() if "get" in ops)
+    replies = {path: tiny_server.get(path) for path, ops in served["paths"].items() if "get" in ops}
+    for path in ("/items", "/items/random"):  # This server has none.
+        assert "names no [page] items" in replies.pop(path).text
+    assert all(reply.ok for reply in replies.values())

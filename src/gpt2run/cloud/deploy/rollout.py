@@ -53,7 +53,8 @@ class Rollout:
         """An image that is not described may hold a template."""
         before, rules = self.before, self.contents.rules.values()
         has_one = _LINK_KEY in before.secrets or "link_key" in before.settings
-        return not has_one and (not rules or any(each.template for each in rules))
+        may_have_items = self.choices.image or any(self.kept_rules.values())
+        return not has_one and bool(any(r.template for r in rules) if rules else may_have_items)
 
     def script(self) -> Iterator[str]:
         """What `run` does in a new project, as shell commands.
