@@ -104,6 +104,11 @@ def under_many_bans() -> dict[str, Callable[[int], Json]]:
             "path": "/v1/completions",
             "prompt": [chinese(3 * n + at) for at in range(3)],
         },
+        "26,000 bans, a long prefix and 64 items": lambda n: {
+            "prefix": chinese(n),
+            "nsamples": 64,
+            "length": 1,
+        },
         "26,000 bans and the caller's own": lambda n: SAMPLES | {"bad_words": words(2000, n + 1)},
     }
 

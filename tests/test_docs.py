@@ -59,7 +59,7 @@ def test_every_name_of_the_last_release_is_still_offered():
 
 def test_the_last_releases_examples_name_only_files_that_exist_or_have_an_upgrade_step():
     named = set(re.findall(r"(?<![\w/.-])(?:deploy|examples|tests)/[\w/.-]+", RELEASED.read_text()))
-    steps = re.findall(r"`([\w/.]+)`", (ROOT / "CHANGELOG.md").read_text())
+    steps = re.findall(r"`([\w/.-]+)`", (ROOT / "CHANGELOG.md").read_text())
     gone = [name for name in named if not (ROOT / name).exists()]
     assert gone
     assert [

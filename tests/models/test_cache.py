@@ -37,6 +37,7 @@ def test_editing_a_template_keeps_the_converted_weights(converted):
     assert fetch()[::2] == (None, weights)
 
 
+@pytest.mark.slow
 def test_editing_the_config_or_the_merges_converts_again(converted):
     model, fetch = converted
     states = {fetch()[2]}

@@ -10,7 +10,6 @@ from gpt2run.client.request import Request
 from gpt2run.client.served_models import ServedModel
 from gpt2run.engine.types import Update
 from gpt2run.text.items.item import Item, make_item
-from gpt2run.text.items.withdrawal import is_withdrawn
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class LiveItems:
             return None
         values = template.accept(template_values(template, prompt, request.values))
         item = make_item(self._model.card.name, template, values, update.shown.fields or {}, text)
-        is_taken_back = template.withdrawn and is_withdrawn(item, template)
+        is_taken_back = item.id in template.withdrawn  # The runner has held it to the bans.
         made = LinkedItem(item, None if is_taken_back else self._links.to(item))
         self._log(made)
         return made

@@ -24,6 +24,7 @@ def test_an_error_of_tensorflows_is_raised_with_its_message():
         c_api.Graph().add("NoSuchOp")
 
 
+@pytest.mark.slow
 def test_no_process_that_serves_int8_imports_tensorflow_even_to_convert(tmp_path):
     with Server(model=write_run(tmp_path / "run1")) as server:
         assert server.post("/v1/completions", json={"logprobs": 1}).ok

@@ -42,6 +42,7 @@ catalogue.open(catalogue.default)
 """
 
 
+@pytest.mark.slow
 def test_the_device_is_configured_before_anything_is_traced(tiny_bundles):
     seen = json.loads(run_python(sys.executable, SCRIPT, tiny_bundles["float32"]))
     assert (seen["started"], seen["started_by_then"]) == (False, True)

@@ -63,6 +63,7 @@ def test_every_kind_is_ranked_and_every_other_option_has_a_reason():
     assert max(map(len, output(QUESTION, "--details").splitlines()[:-1])) <= 80
 
 
+@pytest.mark.slow
 def test_a_gpu_is_first_from_the_load_at_which_it_is_said_to_pay():
     rps = report(QUESTION)["gpu_pays_from"]["rps"]
     assert report(QUESTION, f"--rps={rps}")["options"][0]["card"]

@@ -162,6 +162,7 @@ def test_any_manifest_gives_a_bundle_or_a_clear_error(original, bundle, data):
         opened.close()
 
 
+@pytest.mark.slow
 def test_auto_turns_to_float32_when_int8_harms_the_model(tiny_model, tmp_path, monkeypatch, caplog):
     measured = make(tiny_model, tmp_path / "int8").kl
     assert 0 < measured < precision.MOST_KL

@@ -13,17 +13,18 @@ from gpt2run.text.items.item import Item
 
 VERSION = "1"
 MOST_CHARACTERS = 7000  # Many proxies refuse a request line of more than 8 KB.
-MOST_ITEM_BYTES = 2**18
+MOST_ITEM_BYTES = 2**15  # This bounds the time that an item takes to compress.
 # Punctuation may follow it, as when it ends a sentence.
 _TOKEN = re.compile(rf"({VERSION}([A-Za-z0-9_-]+)\.[A-Za-z0-9_-]{{43}})[\W_]{{0,8}}")
 
 
 def write_token(item: Item, key: str) -> str | None:
     """None if the item is too large for a link."""
-    data = msgspec.json.encode(item)
+    if len(data := msgspec.json.encode(item)) > MOST_ITEM_BYTES:
+        return None
     packed = base64.urlsafe_b64encode(zlib.compress(data, 9, wbits=-15)).decode().rstrip("=")
     token = _signed(VERSION + packed, key)
-    return token if len(token) <= MOST_CHARACTERS and len(data) <= MOST_ITEM_BYTES else None
+    return token if len(token) <= MOST_CHARACTERS else None
 
 
 def read_token(text: str, key: str) -> Item | None:
