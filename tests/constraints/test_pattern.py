@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import re2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -74,6 +75,15 @@ def test_what_either_engine_cannot_read_is_refused(regex):
 def test_groups_are_read_from_long_repeats_of_large_classes():
     pattern = compiled(r"(?P<a>[\w ]{1,400})é\. (?P<b>[^\W\d]{1, 300})\S+?")
     assert pattern.read("猫 ß犬é. Öa—", True) == [{"a": (0, 4), "b": (7, 9)}]
+
+
+@given(st.text("éÉkK\u212a\u017f猫ßⒶⓐ —", max_size=6))
+def test_groups_that_ignore_case_are_read_as_re2_reads_them_without_stand_ins(text):
+    parts = plain_form(r"(?i)(?P<a>[^\w]*?[ⓐs]?)(?P<b>[\w ]{0,3}?)(?P<c>É|k|(?-i:é))?(?P<d>.*)")
+    match = re2.fullmatch("".join(parts), text)
+    assert Groups(parts, False).read(text, True) == [
+        {n: match.span(at) for at, n in enumerate("abcd", 1)}
+    ]
 
 
 def test_patterns_that_together_fill_the_sandbox_each_give_their_own_text(tiny_server):

@@ -8,7 +8,7 @@ import re2
 
 from gpt2run.constraints.types import Spans
 from gpt2run.errors import UserError
-from gpt2run.text.regex_syntax import group_names, has_set_operation, prefix_form
+from gpt2run.text.regex_syntax import group_names, has_set_operation, is_blind_to_case, prefix_form
 
 MOST_BYTES = 6 * 2**20  # RE2 refuses an expression that needs more.
 
@@ -29,9 +29,13 @@ class Groups:
             raise UserError("two of its groups have the same name")
         self._parts, self._stand_ins = parts, dict[tuple[object, ...], str]()
         ignores_case = any(re.match(r"\(\?[^P<]*i", part) for part in parts)
-        self._large = set() if ignores_case else {p for p in parts if re.search(r"\\[pP]", p)}
+        large = {part for part in parts if re.search(r"\\[pP]", part)}
+        self._large = set(filter(is_blind_to_case, large)) if ignores_case else large
         classes = {part for part in parts if part[0] in "[\\"} if self._large else ()
         self._classes = {part: _compile(part) for part in classes}
+        # Under `(?i)`, the other parts tell more characters apart.
+        others = {p for p in parts if p[0] not in "()|*+?{." and p not in self._large}
+        self._folded = [_compile(f"(?i){p}") for p in others if ignores_case and self._large]
         self._stand_in = functools.lru_cache(4096)(self._find_stand_in)
         self._compiled = functools.lru_cache(4)(self._compile_for)
         self._compiled("", False)
@@ -51,6 +55,7 @@ class Groups:
 
     def _find_stand_in(self, character: str) -> str:
         kind = [bool(each.fullmatch(character)) for each in self._classes.values()]
+        kind += (bool(each.fullmatch(character)) for each in self._folded)
         literal = character if character in self._parts else ""
         return self._stand_ins.setdefault((literal, *kind), character)
 

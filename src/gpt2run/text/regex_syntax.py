@@ -38,6 +38,12 @@ def has_set_operation(parts: list[str]) -> bool:
     return any(re.fullmatch(r"&&|--|~~|\[\^?\]?", each) for each in inner)
 
 
+def is_blind_to_case(part: str) -> bool:
+    """Whether it is a class of `\\w`, with at most spaces and ASCII, which `(?i)` cannot change."""
+    rest = part.replace(_CLASSES[r"\w"], "").replace(_CLASSES[r"\s"], "")
+    return _CLASSES[r"\w"] in part and rest.isascii() and not re.search(r"\\[pPx]", rest)
+
+
 def _parts(pattern: str) -> list[str]:
     """Each is an operator, or matches one character."""
     parts: list[str] = []
