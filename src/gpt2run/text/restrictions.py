@@ -14,7 +14,7 @@ from gpt2run.text.template import Bounds, Template
 
 # A number is an upper limit. A string holds a short hash for each entry that must stay, and
 # without any it says only that the rule must exist.
-Restrictions = dict[str, float | str]
+Restrictions = dict[str, int | float | str]
 Record = dict[str, Restrictions]  # by model
 
 GIVEN = "--template"

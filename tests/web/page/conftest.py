@@ -80,9 +80,11 @@ def new_ui(engine):
     """Takes the options of a browser context, or a `Ui` to open a further tab beside."""
     faults, contexts = [], []
 
-    def check_request(page, request):
-        own = request.url if request.is_navigation_request() else page.url
-        if request.url.startswith("http") and request.url.split("/")[:3] != own.split("/")[:3]:
+    def check_request(own, request):
+        """`own` is the origin of the page's last navigation. In Firefox, `page.url` lags."""
+        if request.is_navigation_request():
+            own[:] = request.url.split("/")[:3]
+        if request.url.startswith("http") and request.url.split("/")[:3] != own:
             faults.append(f"a request to {request.url}")
 
     def new(beside=None, **options):
@@ -93,7 +95,7 @@ def new_ui(engine):
         page = (beside.page.context if beside else contexts[-1]).new_page()
         page.set_default_timeout(TIMEOUT_MS)
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", partial(check_request, page))
+        page.on("request", partial(check_request, []))
         page.on("console", lambda line: line.text.startswith("CSP: ") and faults.append(line.text))
         page.add_init_script(
             "addEventListener('securitypolicyviolation', e => console.log(`CSP: ${e.blockedURI}`))"
