@@ -54,9 +54,8 @@ def prepare_contents(
         with closing(Bundle(folder / name)) as bundle:
             kept = [] if is_told else required_of(name, sources, required)
             rules[name] = vet_template(name, bundle, given, kept)
-            if settings.rate_limit:
+            if settings.rate_limit and (template := rules[name].template):
                 n_ctx = min(bundle.shape.n_ctx, settings.context_length or bundle.shape.n_ctx)
-                template = rules[name].template
                 length = settings.max_length or public_length([template])
                 require_rate_for_an_item(
                     settings.rate_limit, template, Tokenizer(bundle.vocabulary), n_ctx, length

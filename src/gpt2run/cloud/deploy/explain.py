@@ -105,7 +105,6 @@ def _removals(rollout: Rollout, outcome: Outcome) -> Iterator[str]:
         yield gcloud.shown("storage", "rm", "--recursive", uploads)
     if (secret := outcome.live.keys_secret) and secret[0] == project.keys_secret(name):
         yield gcloud.shown("secrets", "delete", secret[0])
-    if (secret := outcome.live.secrets.get(variable("link_key"))) and secret[
-        0
-    ] == project.link_secret(name):
+    secret = outcome.live.secrets.get(variable("link_key"))
+    if secret and secret[0] == project.link_secret(name):
         yield gcloud.shown("secrets", "delete", secret[0]) + "  # No link then opens again."

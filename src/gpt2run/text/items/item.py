@@ -81,11 +81,10 @@ class Item(Struct, frozen=True, array_like=True):
         if self.is_prose:
             texts = ["…" if part.author == "visitor" else part.value for part in self.parts]
             return _one_line("".join(texts), 300)
-        shown = [part for part in self.parts if part.author != "visitor"]
         heading = self.heading
-        return _one_line(
-            " · ".join(p.value for p in [p for p in shown if p != heading] or shown), 300
-        )
+        shown = [part for part in self.parts if part.author != "visitor"]
+        below_the_heading = [part for part in shown if part != heading]
+        return _one_line(" · ".join(part.value for part in below_the_heading or shown), 300)
 
 
 def as_label(name: str) -> str:

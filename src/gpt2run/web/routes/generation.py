@@ -81,8 +81,10 @@ class Generator:
         if self.log_prompts:
             record.details["prompt"] = excerpt(model.tokenizer.decode(job.prompts[0]), 200)
         reserve(reply_bytes(job))
-        items = LiveItems(dialect.request, model, self.links, self.log_prompts)
-        generation = Generation(job, model, client_socket(), items if model.template else None)
+        items = None
+        if model.template:
+            items = LiveItems(dialect.request, model, self.links, self.log_prompts)
+        generation = Generation(job, model, client_socket(), items)
 
         def close() -> None:
             generation.close()

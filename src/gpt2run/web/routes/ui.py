@@ -21,9 +21,8 @@ _SCRIPTS = sorted(file.name for file in FILES.glob("*.js"))
 @dataclass(frozen=True)
 class Pages:
     items: ItemRoutes
-    is_private: (
-        bool  # A browser asks for a page without a key, so it then tells nothing of the site.
-    )
+    # A browser asks for a page without a key, so a private server tells nothing of its site.
+    is_private: bool
 
     def main(self) -> AnyResponse:
         if request.path == "/ui/":
