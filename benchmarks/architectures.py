@@ -7,8 +7,9 @@ import click
 
 from benchmarks.bundles import smollm2_bundle, stock_bundle
 from benchmarks.contenders import time_ours
-from benchmarks.harness import Spread, markdown_table, ratio, tokenizer_of
+from benchmarks.harness import Spread, markdown_table, ratio
 from benchmarks.launcher import ROOT, Server
+from benchmarks.models import tokenizer_of
 from benchmarks.rows import ROWS
 from benchmarks.startup import PROMPT, first_token_s
 

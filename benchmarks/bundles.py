@@ -3,8 +3,8 @@
 import subprocess
 from pathlib import Path
 
-from benchmarks.harness import random_355m, random_qwen, smollm2, stock_model
 from benchmarks.launcher import BUILD, GPT2RUN
+from benchmarks.models import random_355m, random_qwen, smollm2, stock_model
 
 
 def bundle_of(source: Path, name: str) -> Path:

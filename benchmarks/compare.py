@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from benchmarks import avx2, harness
+from benchmarks import avx2, models
 from benchmarks.bandwidth import read_bytes_per_s
 from benchmarks.catalogue import MAIN_ROWS, PEERS, SMOLLM2
 from benchmarks.contenders import US, Peer, PeerProcess
@@ -26,9 +26,9 @@ from gpt2run.settings import Settings
 
 STOCK = "124M"
 MODELS: dict[str, Callable[[], Path]] = {
-    STOCK: harness.stock_model,
-    "355M": harness.random_355m,
-    "SmolLM2": harness.smollm2,
+    STOCK: models.stock_model,
+    "355M": models.random_355m,
+    "SmolLM2": models.smollm2,
 }
 MAIN_ROUNDS, FURTHER_ROUNDS = 9, 3
 TEST_DATA = os.environ.get("GPT2RUN_TEST_DATA")
@@ -59,7 +59,7 @@ def measure(
 ) -> None:
     """Adds the results of these rows, which share a model."""
     size = rows[0].model
-    tokenizer = harness.tokenizer_of(model := MODELS[size]())
+    tokenizer = models.tokenizer_of(model := MODELS[size]())
     with ExitStack() as stack:
         loaded: list[list[PeerProcess]] = []
         for peer in plan.peers:
@@ -187,7 +187,7 @@ def main(
     text = text or (Path(TEST_DATA, "wikitext-2-excerpt.txt") if TEST_DATA else None)
     if kl and text:
         try:
-            divergence = Divergence(harness.stock_model(), harness.stock_tokenizer(), text)
+            divergence = Divergence(models.stock_model(), models.stock_tokenizer(), text)
         except (OSError, ValueError) as error:
             raise click.BadParameter(str(error), param_hint="--text") from None
     elif kl:
@@ -197,7 +197,7 @@ def main(
         for _, group in itertools.groupby(rows, lambda row: row.model):
             measure(list(group), plan, divergence, comparison)
         if divergence:  # last, since its threads would stay in this process
-            ours = divergence.of_ours(Settings(**plan.settings(harness.stock_model())))
+            ours = divergence.of_ours(Settings(**plan.settings(models.stock_model())))
             comparison.kls = {US: ours} | comparison.kls
     except BaseException:
         if comparison.results:

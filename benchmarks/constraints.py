@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.bundles import stock_bundle
-from benchmarks.harness import closed_loop, ratio, stock_tokenizer
+from benchmarks.harness import closed_loop, ratio
 from benchmarks.launcher import Server
 from benchmarks.levers import prompts
+from benchmarks.models import stock_tokenizer
 
 ROUNDS = 15
 COMMON = ["the", "a", "and", "in", "it", "he", "was", "to be"]

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import building, closed_loop
+from benchmarks.harness import closed_loop
 from benchmarks.launcher import BUILD, ROOT
+from benchmarks.models import building
 from benchmarks.peers.work import Work
 from gpt2run.models.shape import Floats
 

@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.harness import Spread, markdown_table, ratio, stock_model
+from benchmarks.harness import Spread, markdown_table, ratio
 from benchmarks.launcher import GPT2RUN, ROOT, install
+from benchmarks.models import stock_model
 from gpt2run.backend.scores import log_softmax
 from gpt2run.host import machine
 from gpt2run.models.formats.checkpoint import open_checkpoint

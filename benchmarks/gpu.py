@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from benchmarks.contenders import US, Peer, PeerProcess, Setup
-from benchmarks.harness import stock_model, stock_tokenizer
 from benchmarks.launcher import BUILD, Server
+from benchmarks.models import stock_model, stock_tokenizer
 from benchmarks.plot import plot
 from benchmarks.report import Comparison, markdown
 from benchmarks.rounds import run_row

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 import msgspec
 
 from benchmarks.bundles import stock_bundle
-from benchmarks.harness import closed_loop, markdown_table, ratio, stock_tokenizer
+from benchmarks.harness import closed_loop, markdown_table, ratio
 from benchmarks.launcher import BUILD, Server
+from benchmarks.models import stock_tokenizer
 from gpt2run.loadtest.prompts import natural_prompts
 from gpt2run.models.bundle.reader import read_manifest
 from gpt2run.models.bundle.writer import write_manifest

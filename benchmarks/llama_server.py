@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.catalogue import PEERS
-from benchmarks.harness import stock_model
 from benchmarks.launcher import BUILD, Service
+from benchmarks.models import stock_model
 
 
 def program() -> Path | None:

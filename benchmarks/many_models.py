@@ -9,8 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.bundles import bundle_of
 from benchmarks.footprint import pss_mb, sampling
-from benchmarks.harness import Spread, building, closed_loop, ratio, stock_model
+from benchmarks.harness import Spread, closed_loop, ratio
 from benchmarks.launcher import BUILD, Server
+from benchmarks.models import building, stock_model
 from tests.support.models import write_transformers
 
 NAMES = [f"variant-{number}" for number in range(6)]

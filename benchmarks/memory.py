@@ -5,8 +5,9 @@ from pathlib import Path
 
 from benchmarks.bundles import bundle_355m, qwen_bundle, smollm2_bundle, stock_bundle
 from benchmarks.footprint import anonymous_mb, evict, limited, pss_mb, sampling
-from benchmarks.harness import closed_loop, markdown_table, tokenizer_of
+from benchmarks.harness import closed_loop, markdown_table
 from benchmarks.launcher import Server
+from benchmarks.models import tokenizer_of
 from benchmarks.rows import Row
 from gpt2run.models.bundle.reader import read_manifest
 from gpt2run.models.bundle.screen import screen_bytes

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.harness import Spread, markdown_table, ratio, stock_model
+from benchmarks.harness import Spread, markdown_table, ratio
 from benchmarks.launcher import BUILD, Server
+from benchmarks.models import stock_model
 from gpt2run.cloud.market.market import load_market
 from gpt2run.cloud.plan.calibrate import Calibration, read_calibrations
 from gpt2run.cloud.plan.latency import (

@@ -7,8 +7,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import add_stock_tokenizer, markdown_table
+from benchmarks.harness import markdown_table
 from benchmarks.launcher import BUILD, GPT2RUN
+from benchmarks.models import add_stock_tokenizer
 from tests.support.models import tiny_shape, write_transformers
 
 SIZES = {"124M": (768, 12), "355M": (1024, 24), "774M": (1280, 36), "1558M": (1600, 48)}

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from benchmarks.bundles import smollm2_bundle, stock_bundle
-from benchmarks.harness import markdown_table, tokenizer_of
+from benchmarks.harness import markdown_table
+from benchmarks.models import tokenizer_of
 from benchmarks.peers.work import Work
 from benchmarks.rows import ROWS, Row
 from gpt2run.backend.native import c_api

@@ -8,7 +8,7 @@ from pathlib import Path
 # Or XLA may skip a rounding to float16 that a GPU would make.
 os.environ["XLA_FLAGS"] = "--xla_allow_excess_precision=false"
 
-from benchmarks.harness import stock_model
+from benchmarks.models import stock_model
 from benchmarks.quality import kl_from_float32, prose
 from tests.support.backends import backend_for
 
