@@ -2,6 +2,7 @@
 
 import csv
 import re
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import pytest
@@ -250,3 +251,30 @@ def test_values_that_join_into_a_banned_word_are_refused():
     template = Template("{a}{b}", "{a}{b}", banned=["York"], fields=rules)
     with pytest.raises(ApiError, match="makes a word"):
         Site(RECITER, template).ask(Generate, {"a": "Yo", "b": "rk"})
+
+
+CHINESE = "春天的小河边有一只白色的猫在Tom家的树下安静地睡觉"
+JAPANESE = "あしたはコーヒーをのみながらうみのみえる駅までゆっくり歩きます"
+
+
+@settings(max_examples=30)
+@given(st.sampled_from([CHINESE, JAPANESE]), st.integers(0, 9999), st.integers(2, 8), st.booleans())
+def test_two_characters_of_a_script_without_spaces_count_as_a_word(row, seed, most, stream):
+    reciter = Reciter([row + END], sorted({*row, row[3:5], row[8:11]} - {*"Tom"}), fidelity=1)
+    asked = {"prefix": row[:2], "length": 75, "seed": seed, "include_prefix": False}
+
+    def longest_copy(template, **fields):
+        site = Site(reciter, template, index_corpus([row], most))
+        reply = site.ask(Generate, asked | fields)
+        text = "".join(event["text"] for event in reply) if fields.get("stream") else reply["text"]
+        ours, theirs = (each.replace("Tom", "T") for each in (row[:2] + text, row))
+        return SequenceMatcher(None, ours, theirs).find_longest_match().size
+
+    assert longest_copy(Template()) > 2 * most
+    held = longest_copy(Template(max_copied_words=most), stream=stream)
+    assert 2 < held <= 2 * most + ("T" in row)  # Only such a character ends a run of them.
+
+
+def test_a_templates_length_is_the_default_even_above_that_of_generate():
+    site = Site(Reciter(["a" * 20], [], n_ctx=2048, fidelity=1), Template(length=1100))
+    assert site.ask(Generate, {"prefix": "a"})["usage"]["completion_tokens"] == 1100

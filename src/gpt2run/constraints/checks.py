@@ -8,7 +8,7 @@ from typing import Protocol
 from gpt2run.constraints.types import Spans
 from gpt2run.engine.types import FinishReason
 from gpt2run.text.bans import BanList, find_units, fold, unescaped
-from gpt2run.text.corpus_index import WORD, CorpusIndex
+from gpt2run.text.corpus_index import SIGN, SIGNS_A_WORD, UNSPACED, WORD, CorpusIndex
 
 LONGEST_ESCAPE = len(r"\ud83d\ude00")
 OPENING_CHARACTERS = 4000  # A check looks back at this much of the text before the new one.
@@ -113,11 +113,16 @@ class Copying:
     def __init__(self, corpus: CorpusIndex, most_words: int, opening: str) -> None:
         self._corpus, self._most, self._opening = corpus, most_words, opening[-OPENING_CHARACTERS:]
         self._words = _Units(WORD.finditer, str.casefold, opening, most_words + 1)
+        self._signs = _Units(SIGN.finditer, str.casefold, opening, SIGNS_A_WORD * most_words + 1)
 
     def fault(self, text: str, ending: FinishReason | None) -> int | None:
         for run in self._words.advance(text, bool(ending)):
             if len(run) > self._most and self._corpus.has_run(run):
                 return self._words.start_of_last(1)
+        for run in () if text.isascii() else self._signs.advance(text, bool(ending)):
+            is_long = len(run) > SIGNS_A_WORD * self._most
+            if is_long and UNSPACED.match(run[-1]) and self._corpus.has_signs(run):
+                return self._signs.start_of_last(1)
         return self._words.start_of_last(1) if ending and self._is_row(text) else None
 
     def certain(self, text: str, length: int) -> int:
@@ -126,6 +131,7 @@ class Copying:
 
     def keep(self, length: int) -> None:
         self._words.keep(length)
+        self._signs.keep(length)
 
     def _is_row(self, text: str) -> bool:
         is_row = self._corpus.has_row

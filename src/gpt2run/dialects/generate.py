@@ -58,7 +58,7 @@ class Generate(Dialect):
             values=self.values,
             prompts=[asked.prefix or asked.prompt],
             samples=asked.nsamples,
-            length=asked.length,
+            length=asked.length if "length" in asked.model_fields_set else None,
             default_length=LENGTH,
             when_too_long="cut_the_prompt",
             stop_at_end_token=False,

@@ -6,9 +6,10 @@ The file is little-endian 64-bit numbers: the words in a run, and then the sorte
 import bisect
 import hashlib
 import itertools
+import math
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpt2run.errors import UserError
 from gpt2run.text.filenames import CORPUS_FILE
@@ -17,6 +18,11 @@ LONGEST_RUN = 7  # a longer run is known by all of its runs of this many words
 
 _MAKE_INDEX = "run: gpt2run prepare MODEL --corpus TEXT --out DIR"
 WORD = re.compile(r"[^\W_]+")
+# Chinese and Japanese have no spaces, so a whole clause is one `WORD`. They are also read in signs,
+# which are their characters and any other words, and this many signs count as a word.
+SIGNS_A_WORD = 2
+_UNSPACED = "\u3005\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+UNSPACED, SIGN = re.compile(f"[{_UNSPACED}]"), re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 
 def words_of(text: str) -> list[str]:
@@ -24,14 +30,22 @@ def words_of(text: str) -> list[str]:
     return [word.casefold() for word in WORD.findall(text)]
 
 
+def count_words(text: str) -> int:
+    characters = len(UNSPACED.findall(text))
+    return len(SIGN.findall(text)) - characters + math.ceil(characters / SIGNS_A_WORD)
+
+
 def index_corpus(
     texts: Iterable[str], max_copied_words: int, values: Mapping[str, Iterable[str]] | None = None
 ) -> bytes:
     """`texts` are the rows without their markers, and `values` has each column's, for `novel`."""
     run, hashes = min(max_copied_words + 1, LONGEST_RUN), array("Q")
-    for words in map(words_of, texts):
-        hashes.append(_hash("row", words))
-        hashes.extend(_hash("run", words[at : at + run]) for at in range(len(words) - run + 1))
+    for text in texts:
+        hashes.append(_hash("row", words := words_of(text)))
+        hashes.extend(_hash("run", each) for each in _runs(words, run))
+        if UNSPACED.search(text):
+            runs = _runs([sign.casefold() for sign in SIGN.findall(text)], _signs_in(run))
+            hashes.extend(_hash("signs", each) for each in runs if UNSPACED.search("".join(each)))
     for name, column in (values or {}).items():
         hashes.append(_hash("column", [name]))
         hashes.extend(_hash(f"value {name}", words_of(value)) for value in column)
@@ -45,8 +59,10 @@ class CorpusIndex:
 
     def has_run(self, words: Sequence[str]) -> bool:
         """It may also be true of a run that is pieced together from several places."""
-        starts = reversed(range(len(words) - self.run + 1))
-        return all(self._has("run", words[at : at + self.run]) for at in starts)
+        return all(self._has("run", each) for each in _runs(words, self.run))
+
+    def has_signs(self, signs: Sequence[str]) -> bool:
+        return all(self._has("signs", each) for each in _runs(signs, _signs_in(self.run)))
 
     def has_row(self, text: str) -> bool:
         return self._has("row", words_of(text))
@@ -83,6 +99,16 @@ def usable_index(
             f"such column; {_MAKE_INDEX} --format FORMAT"
         )
     return index
+
+
+def _signs_in(run: int) -> int:
+    """A run is one more than may be copied."""
+    return SIGNS_A_WORD * (run - 1) + 1
+
+
+def _runs(units: Sequence[str], length: int) -> Iterator[Sequence[str]]:
+    """From the end, where a growing text is likeliest to differ."""
+    return (units[at : at + length] for at in reversed(range(len(units) - length + 1)))
 
 
 def _hash(kind: str, words: Sequence[str]) -> int:

@@ -9,7 +9,7 @@ import msgspec
 import tomlkit
 from tomlkit.items import String
 
-from gpt2run.text.corpus_index import words_of
+from gpt2run.text.corpus_index import count_words
 from gpt2run.text.template import Template
 from gpt2run.text.tokenizer import Tokenizer
 from gpt2run.training.columns import (
@@ -54,6 +54,8 @@ def row_template(
     if not (form := corpus.format):
         file.add(tomlkit.comment("Written by gpt2run finetune. You may edit it."))
         file["prompt"], file["end"] = braced(markers.start) + "{prefix}", markers.end
+        if not choices_of(corpus.rows):
+            file["max_copied_words"] = COPIED_WORDS
         file.add(tomlkit.comment(_BANNED_HINT))
         return RowTemplate(file.as_string(), [], [])
 
@@ -89,8 +91,8 @@ def row_template(
     file["pattern"] = _string(pattern)
     novel: list[str] = []
     if free := [name for name in forms if name not in choices]:
-        dictated = len(words_of(" ".join(form.literals)))
-        dictated += sum(max(len(words_of(each)) for each in found) for found in choices.values())
+        dictated = count_words(" ".join(form.literals))
+        dictated += sum(max(map(count_words, found)) for found in choices.values())
         file["max_copied_words"] = most = COPIED_WORDS + dictated
         if novel := [name for name in free if is_own_to_a_row(values[name], forms[name], most)]:
             file["novel"] = novel
