@@ -11,6 +11,8 @@ import pytest
 
 import gpt2run
 from gpt2run.errors import UserError
+from gpt2run.text.corpus_index import CorpusIndex
+from gpt2run.text.template_file import read_template
 from gpt2run.training.runs.folder import locked
 from gpt2run.training.runs.history import PATIENCE, read_history
 from tests.support.backends import all_logits, backend_for
@@ -215,3 +217,26 @@ def test_a_chat_model_learns_its_replies_and_ends_its_turn(tmp_path):
     with Server(model=tmp_path / "run") as server:
         [choice] = server.post("/v1/chat/completions", json=asked).json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Ahoy", "stop")
+
+
+def test_a_new_run_protects_the_rows_that_its_model_had_learnt(drinks, tmp_path):
+    drinks(steps=1)
+    other = write_table(tmp_path / "other.csv", [["line"], *([f"Row {n}"] for n in range(50))])
+    train(other, tmp_path / "next", tmp_path / "run", steps=1)
+    index = CorpusIndex((tmp_path / "next/corpus.bin").read_bytes())
+    assert index.has_row("Row 7") and index.has_row("ale: bax, 10.")
+    assert read_template(tmp_path / "next/template.toml").max_copied_words == 8
+
+
+def test_a_base_that_has_changed_is_refused_and_one_that_has_moved_is_not(drinks, export, tmp_path):
+    base = shutil.copytree(export, tmp_path / "first/base")
+    drinks("first/run", base, steps=1)
+    trained = weights(tmp_path / "first/run")
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    assert np.array_equal(weights(moved / "run"), trained)
+    with (moved / "base/model.safetensors").open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(bytes(4))
+    for use in (lambda: weights(moved / "run"), lambda: drinks("moved/run", steps=2)):
+        with pytest.raises(UserError, match=r"not those that .* was trained on"):
+            use()

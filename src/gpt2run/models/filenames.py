@@ -25,6 +25,7 @@ WEIGHT_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_STEP = ".lora.safetensors"  # This ends the name of each step in a run that is an adapter.
+BASE_DIGEST = "base.sha256"  # Such a run has this if it names its base by a path.
 # Any of these holds a tokenizer's tokens.
 TOKEN_FILES = (VOCABULARY, "tokenizer.json", "encoder.json", "vocab.json")
 # aitextgen saves these in the working folder, and the weights in trained_model/ below it.

@@ -27,11 +27,13 @@ def read_rule_files(folder: Path) -> dict[str, bytes]:
     """Of a checkpoint's folder, by their names in a bundle."""
     paths = template_paths(folder)
     files = files_of_template(paths[0]) if paths else {}
-    if (path := folder / CORPUS_FILE).exists():
-        data = files[CORPUS_FILE] = _read(path)
-        if not _is_index(data):  # nanoGPT's users give their token files such names
-            del files[CORPUS_FILE]
-    return files
+    return files | ({CORPUS_FILE: index} if (index := read_index(folder)) else {})
+
+
+def read_index(folder: Path) -> bytes:
+    """The hashes of the model's training text, which are empty if the folder has none."""
+    data = _read(path) if (path := folder / CORPUS_FILE).exists() else b""
+    return data if _is_index(data) else b""  # nanoGPT's users give their token files such names
 
 
 def bundled_rule_files(folder: Path, listed: Mapping[str, object]) -> dict[str, bytes]:

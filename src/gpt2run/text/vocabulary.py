@@ -97,6 +97,11 @@ class Vocabulary(Struct, frozen=True):
     chat_sampling: dict[str, float] = {}  # These are the defaults for a chat.
 
     @property
+    def is_plain(self) -> bool:
+        """Its tokens and merges say all that there is to say, as GPT-2's do."""
+        return self == Vocabulary(self.tokens, self.merges)
+
+    @property
     def end_strings(self) -> tuple[str, ...]:
         """A model that was given its end marker as ordinary text also writes it so."""
         whole = any(token.text == END_OF_TEXT for token in self.added)

@@ -14,7 +14,9 @@ from gpt2run.errors import UserError
 from gpt2run.host.folders import scratch_folder
 from gpt2run.host.machine import return_freed_memory
 from gpt2run.host.tensorflow_import import tf
-from gpt2run.models.filenames import ADAPTER_CONFIG
+from gpt2run.models.filenames import ADAPTER_CONFIG, step_of
+from gpt2run.models.read_model import unpacked
+from gpt2run.models.rule_files import read_index
 from gpt2run.models.shape import Floats
 from gpt2run.models.sources import resolve
 from gpt2run.text.tokenizer import Tokenizer
@@ -130,11 +132,13 @@ def _open_run(
     form, steps = corpus.format.text if corpus.format else None, saved_steps(out)
     if not steps:
         history = History(form, training.held_out)
+        source = unpacked(resolve.fetch(training.source, scratch), scratch)
+        inherited = read_index(source.parent if step_of(source.name) else source)
         if not training.full:
-            adapter, weights = base_model.new_adapter_run(training.source, out, scratch)
-            return RunFolder(out, adapter, history, 0), weights
-        start = base_model.read_checkpoint(resolve.fetch(training.source, scratch), scratch)
-        return RunFolder(out, SimpleRun(start, scratch), history, 0), None
+            adapter, weights = base_model.new_adapter_run(source, out, scratch)
+            return RunFolder(out, adapter, history, 0, inherited), weights
+        start = SimpleRun(base_model.read_checkpoint(source, scratch), scratch)
+        return RunFolder(out, start, history, 0, inherited), None
 
     history = read_history(out) or History(form, 0)  # That run has seen all of its text.
     if history.format not in (None, form):

@@ -18,7 +18,7 @@ from gpt2run.backend.portable import gpu, sampling
 from gpt2run.backend.portable.graph import Grid, Variables
 from gpt2run.engine.types import Draw, Span, mask_bytes
 from gpt2run.errors import UserError
-from gpt2run.host.tensorflow_import import Tensor, tf
+from gpt2run.host.tensorflow_import import Tensor, session_config, tf
 from gpt2run.models.bundle.reader import Bundle
 from gpt2run.models.bundle.tensors import read_tensor
 from gpt2run.models.shape import Floats, Shape
@@ -80,7 +80,7 @@ class PortableBackend(SessionBackend):
             self.model, values = _declare(bundle, self.n_ctx, slots, dtype)
             feeds, tokens, logits = self._build()
         graph.finalize()
-        self.session = tf.compat.v1.Session(graph=graph, config=session_config(placement))
+        self.session = tf.compat.v1.Session(graph=graph, config=_session_config(placement))
         with _explained():
             for name, variable in self.model.weights.items():
                 array = np.asarray(read_tensor(bundle, name), variable.dtype.as_numpy_dtype)
@@ -247,21 +247,9 @@ def _declare(
     return Variables.of(bundle.shape, n_ctx, values, slots, dtype), values
 
 
-def session_config(placement: Placement) -> Any:
-    on_gpu = bool(placement.gpu_bytes)
-    config = tf.compat.v1.ConfigProto(
-        device_count={"GPU": int(on_gpu)},
-        intra_op_parallelism_threads=placement.threads,
-        allow_soft_placement=on_gpu,  # for the few ops on shapes that have no GPU kernel
-        # On a CPU, ops run on the calling thread. A GPU's graph has two executors and cannot, and
-        # in a pool that sessions shared, compiling one model would stop the others' steps.
-        inter_op_parallelism_threads=2 if on_gpu else -1,
-        use_per_session_threads=on_gpu,
-    )
-    # Rewriting the graph takes longer than a cold start can spare, and finds nothing to do.
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-    if on_gpu:  # the same device as `gpu.configure` made
+def _session_config(placement: Placement) -> Any:
+    config = session_config(placement.threads, on_gpu=bool(placement.gpu_bytes))
+    if placement.gpu_bytes:  # the same device as `gpu.configure` made
         config.gpu_options.visible_device_list = "0"
         device = config.gpu_options.experimental.virtual_devices.add()
         device.memory_limit_mb.append(placement.gpu_bytes // 2**20)

@@ -1,5 +1,6 @@
 """Merges a PEFT LoRA adapter into its base model, one tensor at a time as they are read."""
 
+import hashlib
 import math
 import re
 from collections import defaultdict
@@ -10,7 +11,7 @@ import numpy as np
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES
+from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES, BASE_DIGEST
 from gpt2run.models.formats.architectures import Unsupported, is_tied
 from gpt2run.models.formats.stored import StoredModel, StoredTensor
 from gpt2run.models.formats.transformers_export import (
@@ -34,6 +35,7 @@ _HARMLESS = {
 }
 # The other ways to start an adapter, such as PiSSA, also change the base, which is not saved.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _PART = re.compile(
     r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(\.weight|\.bias)?"
 )
@@ -103,9 +105,24 @@ def _read_options(path: Path) -> _Options:
     return options
 
 
+def weights_digest(export: Path) -> str:
+    digest = hashlib.sha256()
+    for file in local.visible(export):
+        if _WEIGHTS.fullmatch(file.name):
+            with file.open("rb") as opened:
+                digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()
+
+
 def find_base(folder: Path) -> Path:
     base = local.adapter_base(folder)
     if isinstance(base, Path):
+        recorded = folder / BASE_DIGEST
+        if recorded.exists() and recorded.read_bytes().strip() != weights_digest(base).encode():
+            raise UserError(
+                f"the weights in {base} are not those that {folder} was trained on. Put those "
+                f"back. If you have only saved them in another form, remove {recorded}."
+            )
         return base
     reason = "it is not on this disk"
     if base and hub.looks_like_hub_name(base):

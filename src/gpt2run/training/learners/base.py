@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpt2run.host.tensorflow_import import Tensor, tf
+from gpt2run.host.tensorflow_import import Tensor, session_config, tf
 from gpt2run.models.shape import Floats
 from gpt2run.training.examples import Example
 
@@ -26,16 +26,8 @@ class Learner(ABC):
     """A subclass builds its graph in `self.session.graph`, and then calls `_learn`."""
 
     def __init__(self, threads: int, on_gpu: bool) -> None:
-        config = tf.compat.v1.ConfigProto(
-            device_count={"GPU": int(on_gpu)},
-            intra_op_parallelism_threads=threads,
-            inter_op_parallelism_threads=2 if on_gpu else -1,  # On a CPU, ops run on this thread.
-            allow_soft_placement=True,
-        )
+        config = session_config(threads, on_gpu)
         config.gpu_options.allow_growth = True
-        # Rewriting the graph takes longer than it saves in a short run.
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
         self.session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         self._steps = 0  # The optimiser has taken this many.
 

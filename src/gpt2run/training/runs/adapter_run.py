@@ -11,7 +11,7 @@ from safetensors.numpy import save
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
-from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_STEP
+from gpt2run.models.filenames import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_STEP, BASE_DIGEST
 from gpt2run.models.formats.stored import Checkpoint
 from gpt2run.models.formats.transformers_export import read_tensors
 from gpt2run.models.shape import Floats, Shape, Tensors
@@ -37,8 +37,14 @@ def adapter_tensors(shape: Shape) -> Tensors:
 
 
 class AdapterRun:
-    def __init__(self, checkpoint: Checkpoint, base: Mapping[str, Any], beside: list[Path]) -> None:
-        """`base` names the base model for PEFT. `beside` are its files, if the run holds them."""
+    def __init__(
+        self, checkpoint: Checkpoint, base: Mapping[str, Any], beside: list[Path], digest: str = ""
+    ) -> None:
+        """`base` names the base model for PEFT. `beside` are its files, if the run holds them.
+
+        `digest` is that of its weights, if they stay in a folder where they could change.
+        """
+        self._digest = digest
         self.checkpoint, self._base, self._beside = checkpoint, base, beside
 
     def describe(self, drafts: Path) -> None:
@@ -54,6 +60,8 @@ class AdapterRun:
             "fan_in_fan_out": not shape.is_llama,
         }
         (drafts / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        if self._digest:
+            (drafts / BASE_DIGEST).write_text(f"{self._digest}\n")
         for file in self._beside:
             shutil.copyfile(file, drafts / file.name)
 

@@ -22,11 +22,11 @@ from gpt2run.models.filenames import (
     step_of,
 )
 from gpt2run.models.formats.checkpoint import open_checkpoint
-from gpt2run.models.formats.lora import find_base
+from gpt2run.models.formats.lora import find_base, weights_digest
 from gpt2run.models.formats.stored import Checkpoint
-from gpt2run.models.read_model import read_model, unpacked
+from gpt2run.models.read_model import read_model
 from gpt2run.models.shape import Floats
-from gpt2run.models.sources import hub, local, resolve
+from gpt2run.models.sources import hub, local
 from gpt2run.models.text_files import read_json
 from gpt2run.text.vocabulary import END_OF_TEXT, AddedToken, Vocabulary
 from gpt2run.training.runs.adapter_run import AdapterRun
@@ -51,14 +51,13 @@ def resumed_adapter_run(run: Path, scratch: Path) -> AdapterRun:
 
 
 def new_adapter_run(
-    source: str, out: Path, scratch: Path
+    path: Path, out: Path, scratch: Path
 ) -> tuple[AdapterRun, Mapping[str, Floats] | None]:
-    """Also gives the adapter to go on from, if the source is another such run.
+    """Also gives the adapter to go on from, if `path` is another such run.
 
     PEFT takes only a transformers export as a base. One on the hub or the disk is named, and any
     other model is put beside the adapter.
     """
-    path = unpacked(resolve.fetch(source, scratch), scratch)
     folder, earlier = path.parent if step_of(path.name) else path, None
     if (folder / ADAPTER_CONFIG).exists() and (folder / HISTORY_FILE).exists():
         earlier, path = folder / ADAPTER_FILES[0] if path == folder else path, find_base(folder)
@@ -66,12 +65,15 @@ def new_adapter_run(
         _write_export(read_checkpoint(path, scratch), path := scratch / "base")
     checkpoint = open_checkpoint(path, scratch, without_adapter=True)
     base, beside = {"base_model_name_or_path": str(path.resolve())}, []
+    digest = ""
     if repository := hub.repository_of(path):
         base = {"base_model_name_or_path": repository, "revision": path.name}
     elif path.is_relative_to(scratch) or (path / ADAPTER_CONFIG).exists():
         base = {"base_model_name_or_path": str(out)}
         beside = [file for file in local.visible(path) if MODEL_FILE.fullmatch(file.name)]
-    run = AdapterRun(checkpoint, base, beside)
+    else:
+        digest = weights_digest(path)
+    run = AdapterRun(checkpoint, base, beside, digest)
     return run, run.read_file(earlier) if earlier else None
 
 
@@ -109,8 +111,7 @@ def _write_export(checkpoint: Checkpoint, folder: Path) -> None:
     tensors = {_transformers_name(name): checkpoint.read(name) for name in shape.tensors()}
     save_file(tensors, folder / WEIGHT_FILES[0], {"format": "pt"})
     write_merges(vocabulary, folder / "vocab.json", folder / "merges.txt")
-    has_more_than_those = vocabulary != Vocabulary(vocabulary.tokens, vocabulary.merges)
-    if has_more_than_those:
+    if not vocabulary.is_plain:
         if vocabulary.tokens[shape.end_id] == END_OF_TEXT and END_OF_TEXT in vocabulary.end_strings:
             vocabulary = _with_end_token(vocabulary, shape.end_id)
         (folder / VOCABULARY).write_bytes(msgspec.json.encode(vocabulary))

@@ -18,8 +18,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from gpt2run.errors import UserError
-from gpt2run.models.filenames import ADAPTER_CONFIG, VOCABULARY, step_of
-from gpt2run.models.rule_files import template_paths
+from gpt2run.models.filenames import ADAPTER_CONFIG, BASE_DIGEST, VOCABULARY, step_of
+from gpt2run.models.rule_files import read_index, template_paths
 from gpt2run.models.shape import Floats
 from gpt2run.text.filenames import CORPUS_FILE, TEMPLATE_FILE
 from gpt2run.text.template_file import read_template
@@ -39,7 +39,7 @@ MODEL_FILE = re.compile(
 )
 _BEFORE_THE_FIRST_SAVE = (
     *("hparams.json", "encoder.json", "vocab.bpe", VOCABULARY, "events.", ".", "optimizer-"),
-    *(TEMPLATE_FILE, OLD_TEMPLATE_FILE, CORPUS_FILE, HISTORY_FILE, PLOT_FILE),
+    *(TEMPLATE_FILE, OLD_TEMPLATE_FILE, CORPUS_FILE, HISTORY_FILE, PLOT_FILE, BASE_DIGEST),
 )
 
 
@@ -91,8 +91,14 @@ def locked(run: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, kind: Kind, history: History, step: int) -> None:
-        """`step` is the one that training goes on from. Its files are never removed."""
+    def __init__(
+        self, path: Path, kind: Kind, history: History, step: int, inherited: bytes = b""
+    ) -> None:
+        """`step` is the one that training goes on from. Its files are never removed.
+
+        `inherited` has the hashes of the text that a new run's model has already learnt.
+        """
+        self._inherited = inherited
         self.path, self.kind, self.history, self.step = path, kind, history, step
         self._first_step = step
 
@@ -101,19 +107,18 @@ class RunFolder:
         return self.history.best
 
     def begin(self, corpus: Corpus, template_text: str | None) -> None:
-        """A resumed run keeps its owner's template, and the hashes of rows that it saw before."""
+        """A resumed run keeps its owner's template. Rows that were learnt before stay protected."""
         self.history.write(self.path)
         if not self.step:
             # A start that saved nothing may have been for another model.
             left = [file for file in self.path.iterdir() if MODEL_FILE.fullmatch(file.name)]
-            for file in (*left, self.path / ADAPTER_CONFIG):
+            for file in (*left, self.path / ADAPTER_CONFIG, self.path / BASE_DIGEST):
                 file.unlink(missing_ok=True)
             with drafting(self.path) as drafts:
                 self.kind.describe(drafts)
         if template_text is None:
             return
         path, *_ = template_paths(self.path) or [self.path / TEMPLATE_FILE]
-        hashes = self.path / CORPUS_FILE
         if not (self.step and path.exists()):
             if path.exists() and path.read_bytes() != template_text.encode():
                 moved = path.replace(self.path / OLD_TEMPLATE_FILE)
@@ -122,9 +127,9 @@ class RunFolder:
             log.info("Wrote %s", path)
         template = read_template(path)
         index = np.frombuffer(corpus.index(template.max_copied_words, template), "<u8")
-        if self.step and hashes.exists() and index[0] in (old := np.fromfile(hashes, "<u8"))[:1]:
-            index = np.concatenate([index[:1], np.union1d(old[1:], index[1:])])
-        put(hashes, index.tobytes())
+        earlier = read_index(self.path) if self.step else self._inherited
+        both = np.union1d(np.frombuffer(earlier, "<u8")[1:], index[1:])
+        put(self.path / CORPUS_FILE, np.concatenate([index[:1], both]).tobytes())
 
     def optimiser_state(self) -> dict[str, Any] | None:
         try:

@@ -35,9 +35,7 @@ class SimpleRun:
             sizes["eos_token_id"] = shape.end_id
         (drafts / "hparams.json").write_text(json.dumps(sizes))
         write_merges(vocabulary, drafts / "encoder.json", drafts / "vocab.bpe")
-        if vocabulary != Vocabulary(
-            vocabulary.tokens, vocabulary.merges
-        ):  # It has more than those.
+        if not vocabulary.is_plain:
             (drafts / VOCABULARY).write_bytes(msgspec.json.encode(vocabulary))
 
     def write(self, drafts: Path, label: str, weights: Mapping[str, Floats]) -> None:
