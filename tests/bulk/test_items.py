@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -89,3 +90,12 @@ def test_a_unique_field_must_be_known():
         items(flawed, 1, "title")
     with pytest.raises(UserError, match="a text file does not say"):
         items(flawed, 1, "name", [{"text": "x"}], Text())
+
+
+def test_an_item_that_is_only_its_opening_is_empty():
+    fields = {"name": Rule(), "style": Rule(allowed=["a"])}
+    recipe = Recipe(
+        Template("{name}{style}", "{name} ({style}):", "|", fields=fields), {"name": "Ada"}
+    )
+    only, more = (replace(reply("", ""), text=f"Ada (a):{rest}") for rest in (" ", " sings"))
+    assert [recipe.flaw({"style": "a"}, each) for each in (only, more)] == ["empty", None]

@@ -50,15 +50,16 @@ class Recipe:
         rules = self.template.fields.items()
         return {name: r.allowed for name, r in rules if r.allowed and not self.fields.get(name)}
 
-    def flaw(self, reply: Reply) -> str | None:
+    def flaw(self, chosen: Row, reply: Reply) -> str | None:
         if reply.finish_reason == "content_filter":
             return "filtered"
         if reply.finish_reason not in (("stop",) if self._has_an_end else ("stop", "length")):
             return "unfinished"
         if self.groups and reply.fields is None:
             return "unfinished"
-        prefix = self.fields.get("prefix") or ""
-        return "empty" if reply.text.strip() in ("", prefix.strip()) else None
+        given = {name: value for name, value in {**self.fields, **chosen}.items() if value}
+        opening = self.template.reply.format_map(self.template.accept(given))
+        return "empty" if reply.text.strip() in ("", opening.strip()) else None
 
     def row(self, chosen: Row, reply: Reply) -> Row:
         given = {**self.fields, **chosen}
@@ -138,7 +139,7 @@ def make_items(
             row = recipe.row(chosen, reply)
             if isinstance(format, Text):
                 row[TEXT] = reply.text.strip()
-            if flaw := recipe.flaw(reply) or (None if sieve.admits(row) else "repeated"):
+            if flaw := recipe.flaw(chosen, reply) or (None if sieve.admits(row) else "repeated"):
                 flaws[flaw] += 1
                 spread.miss(chosen)
                 if spread.exhausted:
