@@ -70,7 +70,7 @@ def in_plain_format(
     around = fill_template(template, None, request.values)
     for name, rule in template.fields.items():
         value = str(request.values.get(name) or "")
-        is_free = value != rule.default and not rule.allowed
+        is_free = not (rule.allowed or template.offers(name, value))
         if is_free and any(marker.lower() in value.lower() for marker in chat.markers):
             raise ApiError(f"{name}: may not hold a turn marker", name)
     head, tail = around.head + system, around.tail + cue

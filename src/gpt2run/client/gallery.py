@@ -24,8 +24,13 @@ class Gallery:
     def item(self, row: Row) -> Item:
         return item_of_row(self._model, self._template, row)
 
+    def filters(self, wanted: Mapping[str, str]) -> dict[str, str]:
+        """The values that are wanted for the template's fields. `page` is a page's number."""
+        names = [name for name in self._template.fields if name != "page"]
+        return {name: value for name in names if (value := wanted.get(name, "").strip())}
+
     def rows(self, wanted: Mapping[str, str]) -> list[Row]:
-        """In the file's order. `wanted` may give values for the template's fields."""
+        """In the file's order."""
         return self._having(wanted, self._standing)
 
     def random(self, wanted: Mapping[str, str]) -> Item | None:
@@ -50,9 +55,9 @@ class Gallery:
         return {self.item(row).id for row in in_turns(self._rows, lambda row: _size(row) // 4)}
 
     def _having(self, wanted: Mapping[str, str], rows: list[Row]) -> list[Row]:
-        for name in self._template.fields.keys() - {"page"}:
-            if value := wanted.get(name, "").strip().casefold():
-                rows = [row for row in rows if row.get(name, "").strip().casefold() == value]
+        for name, value in self.filters(wanted).items():
+            folded = value.casefold()
+            rows = [row for row in rows if row.get(name, "").strip().casefold() == folded]
         return rows
 
 

@@ -53,8 +53,9 @@ def build_app(settings: Settings) -> Flask:
     app.extensions["gpt2run.warm_up"] = partial(_warm_up, models, links, settings)
     GenerateRequest.parse({})  # builds its validator once, for every worker to inherit
     serve = generation.Generator(models, refusals, links, settings.log_prompts).serve
-    items = ItemRoutes(models, Sites(models), links)
-    pages = ui.Pages(items, is_private=bool(settings.api_keys))
+    sites = Sites(models)
+    items = ItemRoutes(models, sites, links)
+    pages = ui.Pages(models, sites, links, is_private=bool(settings.api_keys))
 
     def route(name: str, view: Callable[..., Any], methods: str, *paths: str) -> None:
         for path in paths or [f"/{name}"]:

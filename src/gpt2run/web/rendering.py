@@ -27,13 +27,14 @@ class Site(NamedTuple):
     title: str = "gpt2run"
     page: Page = Page()
     model: str = ""  # It is empty for the default model.
+    makes_items: bool = False
 
     @classmethod
     def of(cls, model: ServedModel, is_default: bool) -> "Site":
         if not model.template:
             return cls()
         name, page = model.card.name, model.template.site
-        return cls(title_of(name, page), page, "" if is_default else name)
+        return cls(title_of(name, page), page, "" if is_default else name, page.live)
 
     def path(self, route: str, /, **query: object) -> str:
         """Relative to this request, so that the site works below a path prefix."""

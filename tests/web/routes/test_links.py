@@ -143,3 +143,14 @@ def test_a_rate_limit_below_one_item_is_refused_at_the_start(tiny_model, tmp_pat
         AssertionError, match=r"one item may take 9\d tokens, and --rate-limit is 90"
     ):
         Server(model=model, rate_limit="1000/day;90/hour").__enter__()
+
+
+def test_an_item_from_words_that_it_omits_counts_as_a_visitors_too(tiny_model, tmp_path):
+    (template := tmp_path / "t.toml").write_text('prompt = "{topic}:"\nlength = 12\n[fields.topic]')
+    with Server(model=tiny_model, template=template) as server:
+        steered, plain = (server.generate(topic=topic, seed=1)["link"] for topic in ("secret", ""))
+        wait_until(lambda: server.log.count("Made item") == 2)
+        assert (steered in server.log, plain in server.log) == (False, True)
+        page = Html(server.get(steered))
+        assert "from words that a visitor typed" in page.text and "secret" not in page.text
+        assert page.meta["robots"] == "noindex" and "robots" not in Html(server.get(plain)).meta

@@ -18,7 +18,10 @@ _HEADING_NAME = re.compile(r"(^|_)(name|title|headline)$", re.IGNORECASE)
 
 
 class Part(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """A named value, or without a name a stretch of the item's text."""
+    """A named value, or without a name a stretch of the item's text.
+
+    An empty one stands for a visitor's words that the model was given, and that the item omits.
+    """
 
     author: Author
     value: str
@@ -79,7 +82,8 @@ class Item(Struct, frozen=True, array_like=True):
     @property
     def summary(self) -> str:
         if self.is_prose:
-            texts = ["…" if part.author == "visitor" else part.value for part in self.parts]
+            shown = [part for part in self.parts if part.value]
+            texts = ["…" if part.author == "visitor" else part.value for part in shown]
             return _one_line("".join(texts), 300)
         heading = self.heading
         shown = [part for part in self.parts if part.author != "visitor"]
@@ -109,7 +113,10 @@ def make_item(
         opening: list[Part] = []
         for text, name, *_ in string.Formatter().parse(template.reply):
             opening += [Part("owner", text), *([Part(author(name), values[name])] if name else [])]
-        return Item(model, [part for part in (*opening, Part("model", new_text)) if part.value])
+        prose = Item(model, [part for part in (*opening, Part("model", new_text)) if part.value])
+        if "visitor" in map(author, values) and not prose.has_visitors_words:
+            return Item(model, [*prose.parts, Part("visitor", "")])
+        return prose
 
     def parts() -> Iterator[Part]:
         for name in [name for name in values if name not in groups]:

@@ -1,13 +1,12 @@
 // A conversation with a chat model.
 
 import { showText, tieToHistory } from "./box.js";
-import { byId, element, setEnabled } from "./dom.js";
+import { byId, element, isAtTheEnd, setEnabled } from "./dom.js";
 import { History } from "./history.js";
 import { randomSeed } from "./sampling.js";
 import { Sheet } from "./sheet.js";
 import { showStatus, wordsForEnding } from "./status.js";
 
-const NEAR_THE_END_PX = 48;
 const SPEAKERS = { user: "You", assistant: "Reply" };
 
 const message = byId("message");
@@ -91,7 +90,7 @@ export class Chat extends Sheet {
     super.refresh();
     showText(message, this.parts.message.now.text);
     setEnabled("retry", this.#turns.length && !this.runner.running);
-    const following = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_THE_END_PX;
+    const following = isAtTheEnd(log);
     while (log.children.length > this.#turns.length) log.lastChild.remove();
     this.#turns.forEach(({ role, content, thought = "" }, at) => {
       const parts = () => [element("p", { className: "hint" }), element("p", { dir: "auto" })];

@@ -1,5 +1,7 @@
 // Small helpers for the document. Strings only ever enter it as text.
 
+const NEAR_THE_END_PX = 48;
+
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, properties, ...children) {
@@ -10,6 +12,10 @@ export function element(tag, properties, ...children) {
 
 export const count = (number, noun) =>
   `${number.toLocaleString("en-GB")} ${noun}${number === 1 ? "" : "s"}`;
+
+/** A growing text is followed down only while this holds, so a reader can scroll away. */
+export const isAtTheEnd = (box) =>
+  box.scrollHeight - box.scrollTop - box.clientHeight < NEAR_THE_END_PX;
 
 /** Not `disabled`, which would take the focus from the button. */
 export function setEnabled(id, enabled) {

@@ -1,9 +1,7 @@
 // Shows a draft: a plain text area, over a copy of its text that carries the model's marks.
 
-import { byId, element } from "./dom.js";
+import { byId, element, isAtTheEnd } from "./dom.js";
 import { showText } from "./box.js";
-
-const NEAR_THE_END_PX = 48;
 
 const paper = byId("paper");
 const story = byId("story");
@@ -12,9 +10,8 @@ export function showEnd() {
   paper.scrollTop = paper.scrollHeight;
 }
 
-/** Follows the text down, unless the reader has scrolled away. */
 export function showDraft({ text, marks, passage }) {
-  const following = paper.scrollHeight - paper.scrollTop - paper.clientHeight < NEAR_THE_END_PX;
+  const following = isAtTheEnd(paper);
   const typed = story.value === text;
   showText(story, text);
   let shown = 0;

@@ -2,13 +2,7 @@
 
 import { byId, element } from "./dom.js";
 
-const OPENING = { name: "prefix", label: "", default: "", required: false, allowed: [] };
-
-/** `card_name` becomes "Card name". */
-const asLabel = (name) => name.replaceAll("_", " ").replace(/^./, (c) => c.toUpperCase());
-
-const labelOf = ({ name, label }) =>
-  label || (name === "prefix" ? "Opening words" : asLabel(name));
+const OPENING = { name: "prefix", label: "Opening words", default: "", required: false, allowed: [] };
 
 export function rulesOf({ fields, takes_prefix: takesPrefix }) {
   const others = fields.filter(({ name }) => name !== "prefix");
@@ -45,6 +39,6 @@ function inputFor(rule) {
 function labelled(rule, input) {
   const isOptional = !rule.required && !rule.allowed.length;
   const hint = isOptional ? element("span", { className: "hint" }, " optional") : "";
-  const label = element("label", { htmlFor: input.id }, labelOf(rule), hint);
+  const label = element("label", { htmlFor: input.id }, rule.label, hint);
   return element("div", { className: "field" }, label, input);
 }

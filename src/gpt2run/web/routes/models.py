@@ -9,6 +9,7 @@ from gpt2run.client.served_models import ServedModels
 from gpt2run.console.wording import excerpt
 from gpt2run.dialects.base import Json
 from gpt2run.engine.types import Refused
+from gpt2run.text.items.item import as_label
 from gpt2run.text.restrictions import restrictions_of, without_hashes
 from gpt2run.text.template import Bounds, Page, Template
 from gpt2run.web.http.body import client_socket
@@ -57,7 +58,7 @@ def _listing(name: str, template: Template | None) -> Json:
     """With what a form needs of a template. Its prompt, bans and refused values stay hidden."""
     listing: Json = {"id": name, "object": "model", "created": 0, "owned_by": "gpt2run"}
     if template:
-        shown = ("label", "default", "required", "allowed", "max_length")
+        shown = ("default", "required", "allowed", "max_length")
         listing["template"] = {
             "takes_prefix": template.takes_prefix,
             "length": template.length,
@@ -66,7 +67,8 @@ def _listing(name: str, template: Template | None) -> Json:
             "sampling": None if template.sampling is None else _settable(template.sampling),
             "groups": template.groups,
             "fields": [
-                {"name": field} | {key: getattr(rule, key) for key in shown}
+                {"name": field, "label": rule.label or as_label(field)}
+                | {key: getattr(rule, key) for key in shown}
                 for field, rule in template.fields.items()
             ],
         }
