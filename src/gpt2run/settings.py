@@ -1,6 +1,5 @@
 """Every setting, declared once. Each is a flag and a `GPT2RUN_*` variable."""
 
-import difflib
 import logging
 import os
 import re
@@ -22,11 +21,11 @@ from gpt2run.console.wording import counted, excerpt
 from gpt2run.errors import UserError
 from gpt2run.host.folders import expand_home
 from gpt2run.host.machine import on_cloud_run
+from gpt2run.host.variables import PREFIX, check_unknown_variables
 from gpt2run.models.precision import Wanted
 
 log = logging.getLogger(__name__)
 
-PREFIX = "GPT2RUN_"
 # What `public_limits` stands for. Cloud Run does not say when a visitor leaves, so only the
 # deadline ends abandoned work.
 PUBLIC_LIMITS = {"rate_limit": "20000/hour", "deadline_ms": 30_000}
@@ -44,10 +43,6 @@ _NOT_KEYS = {
     r"^[(\[{<].*[)\]}>]$|^[(\[{<][A-Za-z]*$": "brackets",
     r"(?i)^\w*keys?=[^=]|:$|^[\W_]+$": "a label or stray punctuation",
 }
-_OUR_VARIABLE = re.compile(r"GPT_?2[_-]?RUN_(.+)|GPT2_(API_?KEYS?)")
-# Kubernetes sets these for each Service whose name starts with gpt2run.
-_SERVICE_LINK = re.compile(r"(.*_)?SERVICE_(HOST|PORT.*)|(.*_)?PORT_\d+_.*|.+_PORT")
-_MEANS_KEYS = re.compile(r"(.*_)?((API)?KEYS?|TOKEN|SECRETS?|PASSWORDS?|AUTH|BEARER)(_.*)?")
 
 
 def _default_cache_dir() -> Path:
@@ -351,7 +346,7 @@ def load_settings(**flags: Any) -> Settings:
         message = problem["msg"].removeprefix("Value error, ")
         got = "" if not Settings.model_fields[name].repr else f"; got {excerpt(problem['input'])}"
         raise UserError(f"{flag(name)} ({variable(name)}): {message}{got}") from None
-    _check_unknown_variables(bool(settings.api_keys))
+    check_unknown_variables(Settings.model_fields, has_keys=bool(settings.api_keys))
     return settings
 
 
@@ -368,23 +363,3 @@ def log_access(settings: Settings) -> None:
             settings.rate_limit,
             settings.max_length or PUBLIC_LENGTH,
         )
-
-
-def _check_unknown_variables(has_keys: bool) -> None:
-    """A near miss is refused, and so is what may have been meant to lock the server."""
-    known = [name.upper() for name in Settings.model_fields]
-    for name in os.environ:
-        ours = _OUR_VARIABLE.fullmatch(name.upper())
-        if not ours or name.upper() in map(variable, known):
-            continue
-        rest = ours[1] or ours[2]
-        if rest.startswith("TEST_") or _SERVICE_LINK.fullmatch(rest):
-            continue
-        close = difflib.get_close_matches(rest, known, n=1, cutoff=0.75)
-        if _MEANS_KEYS.fullmatch(rest) and not has_keys:
-            close = ["API_KEYS"]
-        if close:
-            raise UserError(f"{name} is not a setting. Did you mean {PREFIX}{close[0]}?")
-        close = difflib.get_close_matches(rest, known, n=1, cutoff=0.5)
-        hint = f" Did you mean {PREFIX}{close[0]}?" if close else ""
-        log.warning("%s is not a setting, and is ignored.%s", name, hint)

@@ -103,7 +103,7 @@ class _Pattern(click.ParamType):  # type: ignore[type-arg]
 @click.option(
     "--out", type=Path, metavar="DIR", help="Only write the folder, and print the command."
 )
-@click.option("--dry-run", is_flag=True, help="Only print what would be done.")
+@click.option("--dry-run", is_flag=True, help="Only print what would be done for a new service.")
 @click.option("--yes", is_flag=True, help="Do not ask before spending anything.")
 @options_from(Settings, *SETTINGS)
 def command(
@@ -188,7 +188,7 @@ def _agreed(rollout: "Rollout", yes: bool) -> "Rollout":
         if yes:
             return rollout
         question = "The cap in US dollars a month, or 0 to set none"
-        dollars = click.prompt(question, type=Number(0, 10**9), default=0)
+        dollars = click.prompt(question, type=Number(0, 10**9))
     except click.Abort:
         raise UserError("nothing was deployed; in a script, pass --yes") from None
     return replace(rollout, choices=replace(rollout.choices, spend_cap=dollars))
@@ -230,6 +230,8 @@ def _prepare(
         raise UserError(f"Cloud Run has no L4 in {gcloud.region}; use one of {', '.join(regions)}")
     if gpu != live.gpu and not (named or choices.image):
         raise UserError("a GPU and a CPU need different images, so give a SOURCE or an --image")
+    if settings.precision in ("float32", "float16") and not named:
+        raise UserError("--precision says how a model is converted, so give its SOURCE too")
     # A template for every model says what the rules are to be.
     kept = {} if None in given and live.baked != "settings" else kept_rules(gcloud, live, choices)
     if builds:

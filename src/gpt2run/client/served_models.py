@@ -2,7 +2,6 @@
 
 import functools
 import socket
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -27,9 +26,9 @@ LONGEST_REPLY, METERED_REPLY = 8192, 512
 _chat_template = functools.lru_cache(TOKENIZERS_KEPT)(ChatTemplate)
 
 
-def public_length(templates: Iterable[Template | None]) -> int:
+def public_length(template: Template | None) -> int:
     """The most new tokens that a stranger gets in one text."""
-    return max([PUBLIC_LENGTH, *(each.length or 0 for each in templates if each)])
+    return max(PUBLIC_LENGTH, (template and template.length) or 0)
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class ServedModels:
         template = self._templates.get(card.name)
         max_length = self._settings.max_length
         if self._settings.public_limits and not max_length:
-            max_length = public_length([template])
+            max_length = public_length(template)
         is_metered = bool(self._settings.rate_limit)
         return ServedModel(card, tokenizer, template, max_length, self._address, is_metered)
 

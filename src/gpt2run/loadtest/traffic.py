@@ -180,9 +180,9 @@ def poisson(rate: float, seconds: float, seed: int = 0) -> Iterator[float]:
         yield offset_s
 
 
-def scattered(count: int, seconds: float, seed: int = 0) -> list[float]:
-    """Poisson arrivals, given that there are exactly `count` of them."""
-    generator = random.Random(seed)
+def scattered(count: int, seconds: float) -> list[float]:
+    """Poisson arrivals, given that there are exactly `count` of them. They are always the same."""
+    generator = random.Random(0)
     return sorted(generator.uniform(0, seconds) for _ in range(count))
 
 

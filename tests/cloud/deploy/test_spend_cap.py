@@ -25,7 +25,7 @@ def test_a_cap_has_the_only_form_that_google_accepts_and_is_changed_in_place(goo
     assert google.budgets == [alert, cap] and cap["amount"]["specifiedAmount"]["units"] == "30"
 
 
-@pytest.mark.parametrize(("answer", "caps"), [("15", 1), ("0", 0), ("", 0)])
+@pytest.mark.parametrize(("answer", "caps"), [("15", 1), ("0", 0), ("\n15", 1)])
 def test_a_public_deployment_offers_one(google, bundle, answer, caps):
     assert "does not act at once" in " ".join(
         google.deploy(bundle, "--public", input=f"y\n{answer}\n").split()

@@ -204,3 +204,24 @@ def test_a_public_service_allows_its_templates_length_and_shows_its_fields(googl
     )
     output = google.deploy(own, "--public")
     assert "--max-length=300" in output and '"kind": "ale"' in output
+
+
+def test_a_public_services_length_follows_a_longer_template(google, with_template):
+    google.deploy(with_template("length = 30"), "--public")
+    google.deploy(with_template("length = 300"), "--drop-rules")
+    assert google.server.get("/v1/models/any").json()["max_length"] == 300
+
+
+def test_a_private_service_with_a_rate_limit_has_one_instance_once_it_is_public(google, bundle):
+    google.deploy(bundle, "--rate-limit=5000/hour")
+    assert google.revision["--max-instances"] == "3"
+    google.deploy("--public")
+    assert google.revision["--max-instances"] == "1"
+
+
+def test_a_precision_is_honoured_or_refused(google, tiny_model, storage):
+    storage.put_folder("poet", tiny_model)
+    google.images["no-model"] = {}
+    google.deploy("gs://models/poet", "--image=no-model", "--precision=float32")
+    assert google.server.get("/ready").json()["precision"] == "float32"
+    assert "give its SOURCE" in google.deploy("--precision=float16", code=1)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from gpt2run.client.served_models import public_length
 from gpt2run.cloud.deploy.contents import Contents
 from gpt2run.cloud.deploy.live import LiveService
 from gpt2run.cloud.service import cloud_run, presets
@@ -66,7 +65,7 @@ class Choices:
         instances = live.max_instances or presets.first_instances(sized)
         if gpu and not live.gpu:
             instances = min(instances, presets.first_instances(sized))
-        if self._needs_limits(live) and "rate_limit" not in live.settings:
+        if self._needs_limits(live) and not self._was_limited(live):
             instances = PUBLIC_INSTANCES
         service = replace(
             sized,
@@ -85,6 +84,12 @@ class Choices:
         has_keys = live.has_keys or bool(self.settings.api_keys)
         return bool(self.public) or (self.is_public(live) and not has_keys)
 
+    @staticmethod
+    def _was_limited(live: LiveService) -> bool:
+        """Then its owner has had the chance to choose its instances with strangers in mind."""
+        was_open = live.is_public or live.settings.get("public_limits") == "1"
+        return was_open and "rate_limit" in live.settings
+
     def _settings(self, live: LiveService, contents: Contents) -> dict[str, str]:
         outdated = {"threads", "device", "max_batch"}  # They follow from the instance.
         if contents.bundles:
@@ -94,17 +99,17 @@ class Choices:
         settings = {name: text for name, text in live.settings.items() if name not in outdated}
         for name in sorted(self.given - _NOT_VARIABLES):
             settings[name] = _text(getattr(self.settings, name))
-        if self.settings.precision == "int8":  # or `auto` would turn a harmed bundle down
-            settings["precision"] = "int8"
+        # `auto` would turn a harmed int8 bundle down, and convert a bucket's model as it sees fit.
+        precision = self.settings.precision
+        if precision == "int8" or (contents.in_buckets and precision != "auto"):
+            settings["precision"] = precision
         if contents.in_buckets:
             settings["model"] = ",".join(map("=".join, contents.in_buckets.items()))
         if not self._needs_limits(live):
             # A service that is being closed answers strangers for some minutes more.
             return settings if live.is_public else {"public_limits": "0"} | settings
         limits = {name: str(value) for name, value in PUBLIC_LIMITS.items()}
-        if contents.rules:
-            limits["max_length"] = str(public_length(r.template for r in contents.rules.values()))
-        return limits | settings | {"public_limits": "1"}
+        return limits | settings | {"public_limits": "1"}  # The server works out the length.
 
     def _sized(self, live: LiveService, gpu: bool, contents: Contents, workers: int) -> ServiceSpec:
         """For the models if they are known. An instance shrinks only when it is told to."""

@@ -56,7 +56,7 @@ def prepare_contents(
             rules[name] = vet_template(name, bundle, given, kept)
             if settings.rate_limit and (template := rules[name].template):
                 n_ctx = min(bundle.shape.n_ctx, settings.context_length or bundle.shape.n_ctx)
-                length = settings.max_length or public_length([template])
+                length = settings.max_length or public_length(template)
                 require_rate_for_an_item(
                     settings.rate_limit, template, Tokenizer(bundle.vocabulary), n_ctx, length
                 )

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpt2run.client.served_models import public_length
 from gpt2run.cloud.deploy import project, spend_cap
 from gpt2run.cloud.deploy.bill import summary
 from gpt2run.cloud.deploy.caller import TOKEN_HEADER
@@ -23,6 +24,9 @@ def overview(rollout: Rollout) -> str:
         access += f", with {counted(len(keys), 'key')}"
     elif rollout.before.has_keys:
         access += ", with the keys that it has"
+    if settings.get("public_limits") == "1" and (rules := rollout.contents.rules.values()):
+        longest = max(public_length(each.template) for each in rules)
+        settings = {"max_length": str(longest), **settings}  # The server works this out too.
     names = [name for name in settings_for("deploy") if name in settings]
     shown = [f"{flag(name)}={settings[name]}" for name in names]
     place = ", ".join(filter(None, (gcloud.project, gcloud.region)))

@@ -10,7 +10,8 @@ from gpt2run.cloud.deploy.failures import DENIED
 from gpt2run.cloud.deploy.gcloud import Gcloud
 from gpt2run.cloud.service.cloud_run import target_of
 from gpt2run.cloud.service.spec import Billing
-from gpt2run.settings import PREFIX, Settings, variable
+from gpt2run.host.variables import PREFIX
+from gpt2run.settings import Settings, variable
 
 DEFAULT_MAX_SCALE = 100  # Cloud Run's
 # Release 0.2.0 put this on a service whose image holds a `template`, or other `settings`.

@@ -18,9 +18,9 @@ STARTING = (429, 500, 502, 503, 504)
 
 
 class Failed(Exception):
-    def __init__(self, message: str, status: int = 0) -> None:
+    def __init__(self, message: str, status: int = 0, code: object = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
 
 
 def call(url: str, headers: Mapping[str, str], body: object = None, method: str = "") -> Any:
@@ -32,18 +32,19 @@ def call(url: str, headers: Mapping[str, str], body: object = None, method: str 
         with urllib.request.urlopen(request, timeout=300) as reply:
             return json.load(reply)
     except urllib.error.HTTPError as error:
-        raise Failed(f"{url} answered {error.code}: {_reason(error)}", error.code) from None
+        reason, code = _explanation(error.read(2**16))
+        raise Failed(f"{url} answered {error.code}: {reason}", error.code, code) from None
     except (OSError, http.client.HTTPException, ValueError) as error:
         raise Failed(f"{url} did not answer: {error}") from None
 
 
-def _reason(error: urllib.error.HTTPError) -> str:
-    """This server and Google's APIs both put it in `error.message`."""
-    body = error.read(2**16)
+def _explanation(body: bytes) -> tuple[str, object]:
+    """An error's message and its code. This server and Google's APIs both put them in `error`."""
     try:
-        return ascii(json.loads(body)["error"]["message"])
+        error = json.loads(body)["error"]
+        return ascii(error["message"]), error.get("code")
     except (ValueError, KeyError, TypeError):
-        return ascii(body[:300])
+        return ascii(body[:300]), None
 
 
 def require_ready(
@@ -85,9 +86,9 @@ def require_text(url: str, headers: Mapping[str, str], fields: Mapping[str, obje
         try:
             text = call(f"{url}/generate", headers, asked)["text"]
         except Failed as failure:
-            if failure.status != 403 or "/items/random" not in str(failure):
+            if failure.code != "not_live":
                 raise
-            text = call(f"{url}/items/random?model={model}", headers)["text"]  # It is not live.
+            text = call(f"{url}/items/random?model={model}", headers)["text"]
         if text:
             return str(text)
     raise Failed("/generate answered, but with no text")

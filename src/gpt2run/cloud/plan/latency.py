@@ -75,8 +75,8 @@ def closed_loop(container: Container, clients: int, requests: int) -> Run:
     return simulate(container, [0.0] * min(clients, requests), requests - clients)
 
 
-def open_loop(container: Container, rate: float, requests: int, seed: int = SEED) -> Run:
-    return simulate(container, itertools.islice(poisson(rate, math.inf, seed), requests))
+def open_loop(container: Container, rate: float, requests: int) -> Run:
+    return simulate(container, itertools.islice(poisson(rate, math.inf, SEED), requests))
 
 
 def bench_arrivals(container: Container, rate: float, sent: int, first: int | None = None) -> Run:
