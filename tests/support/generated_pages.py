@@ -1,5 +1,6 @@
 """Writes the reference pages that come from the code: `make docs`."""
 
+import inspect
 from typing import Literal, get_args, get_origin
 
 import click
@@ -43,7 +44,7 @@ def commands_page():
         )
         body = f"```help\n{command.get_help(context)}\n```"
         if name == "serve":
-            body = f"{command.help} Its flags are [the settings](settings.md)."
+            body = f"{inspect.cleandoc(command.help)} Its flags are [the settings](settings.md)."
         parts.append(f"## {name}\n\n{body}\n")
     return "\n".join(parts)
 
