@@ -40,7 +40,7 @@ def test_its_run_resumes_and_keeps_what_it_had_learnt(tmp_path):
 # Release 0.2 wrote the first, and gave its fingerprint.
 TABLE_RUNS = {
     "v1-table": "e3c4579373d20cd46ee72f913f7c32eebb8274226908c3fca805ced634e3e6be",
-    "v2-adapter": "02e67cbea981cfcb811bb4ca6a855a9e20241b8d94f5708f26261433060326ed",
+    "v2-adapter": "7085fa908c27e2da468add359096a6acf3c1ea915a664f395eda28619d8fcd1b",
     "v2-full": "9fddf2f1bc2076d1cab3b0a63b89bfc8fc3e8420d586cba47f918bd68cc88886",
 }
 

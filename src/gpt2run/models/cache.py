@@ -13,7 +13,7 @@ from gpt2run.models.rule_files import template_paths
 from gpt2run.models.sources.local import adapter_base, visible
 
 # Raise this whenever the same files convert to another result, so that an upgrade converts again.
-CONVERTER_VERSION = 6
+CONVERTER_VERSION = 7
 
 
 class Conversion:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt2run.console.wording import excerpt
 from gpt2run.errors import UserError
@@ -35,6 +36,7 @@ _HARMLESS = {
 }
 # The other ways to start an adapter, such as PiSSA, also change the base, which is not saved.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_ROWS_AT_ONCE = 64  # This bounds the memory that float64 takes.
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _PART = re.compile(
     r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(\.weight|\.bias)?"
@@ -153,6 +155,27 @@ def _alpha(options: _Options, module: str, config_file: Path) -> float:
     return options.lora_alpha
 
 
+def exact_product(left: Floats, right: Floats) -> Floats:
+    """`left @ right`, with the same bits on every CPU, since a fingerprint covers them.
+
+    BLAS adds in an order that depends on the CPU. So each row of `left` and each column of `right`
+    is rounded to so few bits that float64 holds every sum exactly.
+    """
+    bits = (53 - (len(right) - 1).bit_length()) // 2
+
+    def rounded(matrix: Floats, axis: int) -> NDArray[np.float64]:
+        _, exponents = np.frexp(np.abs(matrix).max(axis, keepdims=True))
+        steps = np.rint(np.ldexp(matrix.astype(np.float64), bits - exponents))
+        return np.asarray(np.ldexp(steps, exponents - bits))
+
+    rows, columns = rounded(left, 1), rounded(right, 0)
+    product = np.empty((len(rows), columns.shape[1]), np.float32)
+    for at in range(0, len(rows), _ROWS_AT_ONCE):
+        # Adding zero turns -0, which the order can also give, into 0.
+        product[at : at + _ROWS_AT_ONCE] = rows[at : at + _ROWS_AT_ONCE] @ columns + 0.0
+    return product
+
+
 def _merged(
     tensors: dict[str, StoredTensor],
     name: str,
@@ -178,7 +201,7 @@ def _merged(
     scale = np.float32(alpha / (math.sqrt(rank) if rank_stabilised else rank))
 
     def load_weight() -> Floats:
-        merged: Floats = parts["A"].floats().T @ (scale * parts["B"].floats().T)
+        merged = exact_product(parts["A"].floats().T, scale * parts["B"].floats().T)
         merged += weight.floats().T if flipped else weight.floats()
         if "magnitude_vector" in parts:  # DoRA learns the length of each output's weights
             merged *= parts["magnitude_vector"].floats() / np.linalg.norm(merged, axis=0)
