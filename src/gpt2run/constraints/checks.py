@@ -113,7 +113,9 @@ class Copying:
     def __init__(self, corpus: CorpusIndex, most_words: int, opening: str) -> None:
         self._corpus, self._most, self._opening = corpus, most_words, opening[-OPENING_CHARACTERS:]
         self._words = _Units(WORD.finditer, str.casefold, opening, most_words + 1)
-        self._signs = _Units(SIGN.finditer, str.casefold, opening, SIGNS_A_WORD * most_words + 1)
+        self._signs = _Units(
+            re.compile(SIGN).finditer, str.casefold, opening, SIGNS_A_WORD * most_words + 1
+        )
 
     def fault(self, text: str, ending: FinishReason | None) -> int | None:
         for run in self._words.advance(text, bool(ending)):
@@ -121,7 +123,7 @@ class Copying:
                 return self._words.start_of_last(1)
         for run in () if text.isascii() else self._signs.advance(text, bool(ending)):
             is_long = len(run) > SIGNS_A_WORD * self._most
-            if is_long and UNSPACED.match(run[-1]) and self._corpus.has_signs(run):
+            if is_long and re.match(UNSPACED, run[-1]) and self._corpus.has_signs(run):
                 return self._signs.start_of_last(1)
         return self._words.start_of_last(1) if ending and self._is_row(text) else None
 

@@ -22,7 +22,8 @@ WORD = re.compile(r"[^\W_]+")
 # which are their characters and any other words, and this many signs count as a word.
 SIGNS_A_WORD = 2
 _UNSPACED = "\u3005\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-UNSPACED, SIGN = re.compile(f"[{_UNSPACED}]"), re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+# These are slow to compile, and most servers never need them.
+UNSPACED, SIGN = f"[{_UNSPACED}]", rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+"
 
 
 def words_of(text: str) -> list[str]:
@@ -31,8 +32,8 @@ def words_of(text: str) -> list[str]:
 
 
 def count_words(text: str) -> int:
-    characters = len(UNSPACED.findall(text))
-    return len(SIGN.findall(text)) - characters + math.ceil(characters / SIGNS_A_WORD)
+    characters = len(re.findall(UNSPACED, text))
+    return len(re.findall(SIGN, text)) - characters + math.ceil(characters / SIGNS_A_WORD)
 
 
 def index_corpus(
@@ -43,9 +44,11 @@ def index_corpus(
     for text in texts:
         hashes.append(_hash("row", words := words_of(text)))
         hashes.extend(_hash("run", each) for each in _runs(words, run))
-        if UNSPACED.search(text):
-            runs = _runs([sign.casefold() for sign in SIGN.findall(text)], _signs_in(run))
-            hashes.extend(_hash("signs", each) for each in runs if UNSPACED.search("".join(each)))
+        if re.search(UNSPACED, text):
+            runs = _runs([sign.casefold() for sign in re.findall(SIGN, text)], _signs_in(run))
+            hashes.extend(
+                _hash("signs", each) for each in runs if re.search(UNSPACED, "".join(each))
+            )
     for name, column in (values or {}).items():
         hashes.append(_hash("column", [name]))
         hashes.extend(_hash(f"value {name}", words_of(value)) for value in column)
