@@ -7,6 +7,8 @@ from tests.web.page.ui import passage
 
 pytestmark = pytest.mark.slow
 
+ENDING_SEED = 10  # With many others, the random model runs past the length and makes no item.
+
 
 def pick(ui, server, model):
     ui.open(server, "?developer").pick(model)
@@ -41,7 +43,7 @@ def test_a_template_s_fields_take_the_place_of_the_prompt(ui, many_server):
     ui.button("Make one").click()
     expect(ui.field("Card name")).to_be_focused()  # it is required
     ui.field("Type").select_option("Spell")
-    sent = ui.generate("Make one", Card_name="Harbour {Witch}")
+    sent = ui.generate("Make one", Card_name="Harbour {Witch}", Seed=ENDING_SEED)
     assert (sent["name"], sent["type"], "prefix" in sent) == ("Harbour {Witch}", "Spell", False)
     assert ui.item.inner_text().startswith("Harbour {Witch} (Spell):")
 
@@ -56,7 +58,7 @@ def test_a_refused_value_is_shown_at_its_field(ui, many_server):
     ui.start("Make one", Subreddit="legaladvice", Opening_words="Why")
     expect(ui.problem).to_contain_text("not available here")
     expect(ui.field("Subreddit")).to_be_focused()
-    ui.generate("Make one", Subreddit="askscience")
+    ui.generate("Make one", Subreddit="askscience", Seed=ENDING_SEED)
     assert ui.item.inner_text().startswith("Why")
     expect(ui.page.locator("[aria-invalid]")).to_have_count(0)
 

@@ -87,7 +87,8 @@ def test_nothing_scrolls_sideways(new_ui, many_server, width):
     ui = new_ui(viewport={"width": width, "height": 700}, is_mobile=True, has_touch=True)
     ui.open(many_server).generate(Story="W" * 300, Seed=2**64 - 1)
     assert ui.page.evaluate("document.documentElement.scrollWidth") == width
-    ui.pick("reddit-titles").generate("Make one", Opening_words="W" * 300)
+    ui.pick("verse").generate("Make one", First_line="W" * 300)
+    expect(ui.item).to_contain_text("W" * 300)
     assert ui.page.evaluate("document.documentElement.scrollWidth") == width
 
 
