@@ -1,23 +1,25 @@
 """The bundles that benchmarks serve. Each is made once, in a process of its own."""
 
+import os
 import subprocess
 from pathlib import Path
 
-from benchmarks.launcher import BUILD, GPT2RUN
+from benchmarks.launcher import BUILD, GPT2RUN, install
 from benchmarks.models import random_355m, random_qwen, smollm2, stock_model
 
 
-def bundle_of(source: Path, name: str) -> Path:
-    target = BUILD / "bundles" / name
+def bundle_of(source: Path, name: str, revision: str = "") -> Path:
+    """An earlier commit makes its own, since it cannot read a later format."""
+    target = BUILD / "bundles" / revision / name
     if not target.exists():
-        subprocess.run(
-            [*GPT2RUN, "prepare", source, "--out", target, "--precision=int8"], check=True
-        )
+        program, variables = install(revision) if revision else (GPT2RUN, {})
+        command = [*program, "prepare", source, "--out", target, "--precision=int8"]
+        subprocess.run(command, env=os.environ | variables, check=True)
     return target
 
 
-def stock_bundle() -> Path:
-    return bundle_of(stock_model(), "124m")
+def stock_bundle(revision: str = "") -> Path:
+    return bundle_of(stock_model(), "124m", revision)
 
 
 def smollm2_bundle() -> Path:

@@ -27,6 +27,7 @@ from benchmarks.random_rules import random_regex, random_schema
 
 Json = dict[str, Any]
 SAMPLES = {"nsamples": 16, "length": 100}
+HOT = {"nsamples": 16, "length": 30, "temperature": 2}  # It reaches more of a pattern's states.
 KEEP_UP_S = 1.5  # A request is sent again and again for this long, or a quick 400 would not count.
 
 
@@ -60,6 +61,10 @@ def without_template() -> dict[str, Callable[[int], Json]]:
         "A new huge repeat each time": lambda n: {"regex": f"x{{{10**6 + n}}}", "length": 0},
         "A long forced text": lambda n: SAMPLES | {"regex": "x{50000}"},
         "A pattern with many states": lambda n: SAMPLES | {"regex": ".*[aeiou].{20}q{900}"},
+        "Repeats of overlapping classes": lambda n: (
+            HOT | {"regex": r"(?:(?:[^ ]*(?:\d\w+\Se)*[^ ]{5})){60}" * 108}
+        ),
+        "A schema for a URI": lambda n: schema({"type": "string", "format": "uri"}) | HOT,
         "A schema's long pattern": lambda n: schema({"type": "string", "pattern": "a?" * 16000}),
         "1,500 patternProperties": lambda n: schema(
             {"patternProperties": {f"^{at}$": {} for at in range(n, n + 1500)}}

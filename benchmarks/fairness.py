@@ -130,7 +130,7 @@ def beside(server: Server, greedy: Greedy) -> Beside:
 @click.option("--revision", default="", help="Measure this commit instead.")
 def main(runs: int, revision: str) -> None:
     results: dict[str, list[Beside]] = {}
-    with limited(LIMIT_BYTES, revision=revision, model=stock_bundle()) as (server, how):
+    with limited(LIMIT_BYTES, revision=revision, model=stock_bundle(revision)) as (server, how):
         for run in range(runs):
             for name, greedy in kinds(run).items():
                 results.setdefault(name, []).append(beside(server, greedy))

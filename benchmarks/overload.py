@@ -82,7 +82,7 @@ class Trial:
 @click.option("--runs", default=3, show_default=True)
 @click.option("--revision", default="", help="Measure this commit instead.")
 def main(seconds: float, runs: int, revision: str) -> None:
-    with Server(revision, model=stock_bundle()) as server:
+    with Server(revision, model=stock_bundle(revision)) as server:
         trial = Trial(server, seconds)
         print(f"{CLIENTS} clients get {trial.peak:.0f} tokens a second.")
         rows = sorted(trial.run(kind) for kind in KINDS * runs)
