@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from benchmarks.launcher import BUILD, GPT2RUN, install
+from benchmarks.launcher import BUILD, command_at
 from benchmarks.models import random_355m, random_qwen, smollm2, stock_model
 
 
@@ -12,7 +12,7 @@ def bundle_of(source: Path, name: str, revision: str = "") -> Path:
     """An earlier commit makes its own, since it cannot read a later format."""
     target = BUILD / "bundles" / revision / name
     if not target.exists():
-        program, variables = install(revision) if revision else (GPT2RUN, {})
+        program, variables = command_at(revision)
         command = [*program, "prepare", source, "--out", target, "--precision=int8"]
         subprocess.run(command, env=os.environ | variables, check=True)
     return target

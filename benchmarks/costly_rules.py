@@ -27,7 +27,7 @@ from benchmarks.random_rules import random_regex, random_schema
 
 Json = dict[str, Any]
 SAMPLES = {"nsamples": 16, "length": 100}
-HOT = {"nsamples": 16, "length": 30, "temperature": 2}  # It reaches more of a pattern's states.
+HOT = {"nsamples": 16, "length": 30, "temperature": 2}  # The fuzzer sends these too.
 KEEP_UP_S = 1.5  # A request is sent again and again for this long, or a quick 400 would not count.
 
 

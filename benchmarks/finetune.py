@@ -16,7 +16,7 @@ from typing import NamedTuple
 import click
 
 from benchmarks.harness import Spread, markdown_table, ratio
-from benchmarks.launcher import GPT2RUN, ROOT, install
+from benchmarks.launcher import ROOT, command_at
 from benchmarks.models import stock_model
 from gpt2run.backend.scores import log_softmax
 from gpt2run.host import machine
@@ -73,7 +73,7 @@ class Table:
     def finetune(
         self, model: Path, *flags: str, revision: str = "", path: Path | None = None
     ) -> tuple[Path, Ran]:
-        program, variables = install(revision) if revision else (GPT2RUN, {})
+        program, variables = command_at(revision)
         options = ["--format", FORMAT, "--model", model, "--out", out := next(self._folders)]
         return out, run([*program, "finetune", path or self.path, *options, *flags], variables)
 

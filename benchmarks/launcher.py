@@ -111,7 +111,7 @@ class Server(Service):
         self, revision: str = "", under: Sequence[object] = (), **settings: object
     ) -> None:
         flags = [_flag(name, value) for name, value in settings.items() if value is not None]
-        program, variables = install(revision) if revision else (GPT2RUN, {})
+        program, variables = command_at(revision)
         super().__init__(
             lambda port: [*under, *program, "serve", f"--port={port}", *flags], variables
         )
@@ -134,8 +134,10 @@ def _flag(name: str, value: object) -> str:
     return f"{flag(name)}={value}"
 
 
-def install(revision: str) -> tuple[list[str], dict[str, str]]:
-    """That commit's command and variables. It gets the packages that it pinned, not today's."""
+def command_at(revision: str) -> tuple[list[str], dict[str, str]]:
+    """That commit's command and variables, or the checkout's. A commit gets what it pinned."""
+    if not revision:
+        return GPT2RUN, {}
     commit = subprocess.check_output(["git", "rev-parse", revision], cwd=ROOT, text=True).strip()
     folder = BUILD / "revisions" / commit
     if not folder.exists():
